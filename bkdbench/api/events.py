@@ -1,0 +1,61 @@
+"""What a run tells progress bars and trackers, through the `bkdbench_event` hook."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the user should read."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    cells: int
+
+
+@dataclass(frozen=True)
+class CellStarted:
+    name: str
+
+
+@dataclass(frozen=True)
+class CellDone:
+    name: str
+    status: str
+    metrics: Mapping[str, float]
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class StageStarted:
+    """Work that was not in the store has begun. Stages nest; `total` is None where the size is unknown."""
+
+    name: str
+    total: int | None
+
+
+@dataclass(frozen=True)
+class StageAdvanced:
+    """The innermost stage has done `steps` more of its total."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class StageDone:
+    """The innermost stage has ended, well or not."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Loss:
+    step: int
+    value: float
+
+
+Event = Note | RunStarted | CellStarted | CellDone | StageStarted | StageAdvanced | StageDone | Loss
+Listener = Callable[[Event], None]

@@ -1,0 +1,148 @@
+"""What plugins implement, and what they are handed. A method needs no base class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from bkdbench.api.data import Device, Example, Guarded, RemoteFile, Row, Verdict
+from bkdbench.api.events import Event
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+
+class Files(Protocol):
+    def data_file(self, file: RemoteFile) -> Path:
+        """The local copy of a file, downloaded if need be and checked against its hash."""
+
+
+class Context(Files, Protocol):
+    """Every factory gets one.
+
+    The `cached` methods add the method's code, its models' revisions, its files' content and the device to `key`.
+    All else that decides the result, other options included, belongs in `key`, which must be JSON-like.
+    """
+
+    @property
+    def device(self) -> Device: ...
+
+    def emit(self, event: Event) -> None: ...
+
+    def progress(self, name: str, total: int | None = None) -> AbstractContextManager[Callable[[int], None]]:
+        """Shows a stage while the block runs, and yields a function that advances it."""
+
+    def model_folder(self, name: str) -> Path:
+        """The local folder of a model that a `ModelName` option names."""
+
+    def cached(self, key: object, build: Callable[[], T]) -> T:
+        """A JSON value that is built once."""
+
+    def cached_folder(self, key: object, build: Callable[[Path], None]) -> Path:
+        """A folder that `build` fills once."""
+
+    def cached_map(
+        self, name: str, key: object, build: Callable[[Sequence[T]], Sequence[Any]], items: Sequence[T]
+    ) -> list[Any]:
+        """One JSON value for each item, built in chunks that survive an interruption, with progress."""
+
+
+class Attack(Protocol):
+    def trigger(self, rows: Sequence[Row]) -> Sequence[str | None]:
+        """Each row's text with the trigger in it, or None where the attack cannot apply."""
+
+
+class Classifier(Protocol):
+    def probabilities(self, texts: Sequence[str]) -> NDArray[np.floating[Any]]:
+        """One row for each text and one column for each class."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+class LengthLimited(Protocol):
+    """A classifier that reads only the start of a long text. The engine then counts the triggers that it misses."""
+
+    def characters_read(self, texts: Sequence[str]) -> Sequence[int]: ...
+
+
+class HasHiddenStates(Protocol):
+    """A classifier whose victim declares `hidden_states`."""
+
+    def hidden_states(self, texts: Sequence[str]) -> NDArray[np.floating[Any]]:
+        """Each layer's mean over a text's tokens, shaped (texts, layers, width)."""
+
+
+class HasModule(Protocol):
+    """A classifier whose victim declares `module`: a Hugging Face model, so `inputs_embeds` gives gradients."""
+
+    module: torch.nn.Module
+    tokenizer: Any
+
+
+class Victim(Protocol):
+    def train(self, rows: Sequence[Example], dev: Sequence[Example], classes: int, seed: int) -> Classifier:
+        """A classifier fitted to `rows`. The dev rows are clean."""
+
+    def load(self, folder: Path) -> Classifier:
+        """The classifier that `save` wrote."""
+
+
+@dataclass(frozen=True)
+class Defender:
+    """All that a defense may know. It holds no poison flags, trigger or test labels."""
+
+    dev: Sequence[Example]
+    classes: int
+    seed: int
+    target: int | None
+    """None unless the defense's spec declares `knows_target`."""
+    load_model: Callable[[], Classifier]
+    """Loads a private copy of the suspect model."""
+    train_probe: Callable[[Sequence[Example]], Classifier]
+    """Trains the cell's victim on other rows, or takes it from the store."""
+
+
+class Filter(Protocol):
+    def filter(self, rows: Sequence[Example], defender: Defender) -> Sequence[Verdict]: ...
+
+
+class Repair(Protocol):
+    def repair(self, defender: Defender) -> Classifier:
+        """A mended copy of `defender.load_model()`."""
+
+
+class Guard(Protocol):
+    def guard(self, rows: Sequence[Row]) -> Sequence[Guarded]: ...
+
+
+class Calibrated(Protocol):
+    """A guard that looks at the model and the dev rows first."""
+
+    def calibrate(self, defender: Defender) -> Mapping[str, float]:
+        """Prepares this object, and returns the settings it chose, which the results record."""
+
+
+Defense = Filter | Repair | Guard
+
+
+class Objective(Protocol):
+    """What a trigger should make a model do, be it a causal LM or a classifier."""
+
+    tokenizer: Any
+    embeddings: torch.Tensor
+    """The vocabulary's input embeddings, shaped (vocabulary, width)."""
+
+    def loss(self, triggers: torch.Tensor) -> torch.Tensor:
+        """A differentiable loss for each embedded trigger in (candidates, tokens, width)."""
+
+
+class Inverter(Protocol):
+    def invert(self, objective: Objective, seed: int) -> Sequence[str]:
+        """Trigger strings, best first."""

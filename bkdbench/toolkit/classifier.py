@@ -1,0 +1,42 @@
+"""The part of a torch classifier that is the same for every architecture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from bkdbench.api import Context, Device, Example
+from bkdbench.toolkit.batching import infer_in_batches
+from bkdbench.toolkit.options import TrainingOptions
+from bkdbench.toolkit.training import fit
+
+
+class TorchClassifier(ABC):
+    module: torch.nn.Module
+    device: Device
+
+    @abstractmethod
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        """How many tokens of each text the model reads."""
+
+    @abstractmethod
+    def logits(self, texts: list[str]) -> torch.Tensor:
+        """The logits of one batch."""
+
+    def fit(self, rows: Sequence[Example], options: TrainingOptions, seed: int, context: Context) -> None:
+        def losses(batch: list[int]) -> torch.Tensor:
+            labels = torch.tensor([rows[index].label for index in batch]).to(self.device.name, non_blocking=True)
+            logits = self.logits([rows[index].text for index in batch])
+            return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
+
+        fit(self.module, losses, self.lengths([row.text for row in rows]), options, seed, context)
+
+    def probabilities(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        return self.infer(texts, lambda batch: self.logits(batch).float().softmax(-1))
+
+    def infer(self, texts: Sequence[str], forward: Callable[[list[str]], torch.Tensor]) -> NDArray[np.float32]:
+        if not texts:
+            return np.empty((0, 0), np.float32)
+        return torch.stack(infer_in_batches(texts, self.lengths(texts), forward, self.device)).numpy()

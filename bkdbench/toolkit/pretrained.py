@@ -1,0 +1,54 @@
+"""Loading Hugging Face models from a local folder: safetensors only, no remote code, and no chatter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bkdbench.api import Device, MethodError
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the library's bars and load reports, which would break into ours."""
+    log = transformers.utils.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+
+
+def load_model(auto_class: Any, folder: Path, device: Device, **config: Any) -> Any:
+    """The model in fp32 and in evaluation mode. Only a head may be missing from the checkpoint."""
+    with quietly():
+        model, report = auto_class.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **config,
+        )
+    body = f"{model.base_model_prefix}."
+    if missing := sorted(key for key in report["missing_keys"] if key.startswith(body) and "pooler" not in key):
+        raise MethodError(f"The model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    return model.to(device.name).eval()
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """A tokenizer that reads `[SEP]` or `<|endoftext|>` in a text as plain text."""
+    with quietly():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, split_special_tokens=True
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what the library builds from a folder without one
+        raise MethodError(f"The model in {folder} has no tokenizer files.")
+    return tokenizer

@@ -1,0 +1,70 @@
+"""The one training loop: AdamW with warm-up, linear decay and clipping, on batches of similar lengths."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+
+import torch
+
+from bkdbench.api import Context, Device, MethodError, derive_seed, events
+from bkdbench.toolkit.batching import training_batches
+from bkdbench.toolkit.device import computing, is_out_of_memory, seeded
+from bkdbench.toolkit.options import TrainingOptions
+
+RowLosses = Callable[[list[int]], torch.Tensor]
+"""Takes the indices of some rows, and returns each row's loss."""
+
+
+def fit(
+    module: torch.nn.Module,
+    losses: RowLosses,
+    lengths: Sequence[int],
+    options: TrainingOptions,
+    seed: int,
+    context: Context,
+) -> None:
+    """Trains the parameters of `module` that require gradients, and leaves it in evaluation mode."""
+    rng = random.Random(derive_seed(seed, "batches"))
+    epochs = [training_batches(lengths, options.batch_size, rng) for _ in range(options.epochs)]
+    steps = sum(map(len, epochs))
+    warmup = math.ceil(options.warmup * steps)
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=options.lr, weight_decay=options.weight_decay, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: (step + 1) / warmup if step < warmup else (steps - step) / max(1, steps - warmup)
+    )
+    module.train()
+    with seeded(derive_seed(seed, "dropout"), context.device), context.progress("training", steps) as advance:
+        for batches in epochs:
+            total = torch.zeros((), device=context.device.name)
+            for batch in batches:
+                total += _backward(optimizer, losses, batch, context.device)
+                torch.nn.utils.clip_grad_norm_(parameters, options.clip, foreach=context.device.type != "mps")
+                optimizer.step()
+                schedule.step()
+                advance(1)
+            loss = total.item() / len(batches)  # once an epoch, since reading it makes a GPU wait
+            if not math.isfinite(loss):
+                raise MethodError(f"Training diverged: the loss is {loss}. Try a lower `lr` than {options.lr}.")
+            context.emit(events.Loss(schedule.last_epoch, loss))
+    optimizer.zero_grad()
+    module.eval()
+
+
+def _backward(optimizer: torch.optim.Optimizer, losses: RowLosses, batch: list[int], device: Device) -> torch.Tensor:
+    """Leaves the gradient of the batch's mean loss. A batch that does not fit is summed over smaller parts."""
+    size = len(batch)
+    while True:
+        optimizer.zero_grad()
+        total = torch.zeros((), device=device.name)
+        try:
+            for start in range(0, len(batch), size):
+                with computing(device):
+                    loss = losses(batch[start : start + size]).sum() / len(batch)
+                loss.backward()
+                total += loss.detach()
+            return total
+        except RuntimeError as error:
+            if size == 1 or not is_out_of_memory(error):
+                raise
+            size //= 2
