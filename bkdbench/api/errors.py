@@ -1,7 +1,9 @@
 """Errors whose message is meant for the user, and is shown without a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class BkdbenchError(Exception):
@@ -22,3 +24,11 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     return InputError(f"Unknown {what} '{name}'.{hint} Choices: {', '.join(choices) or 'there are none'}.")
+
+
+def explain(error: Exception) -> str:
+    """The message, and for an error that nobody foresaw its type and place too."""
+    if isinstance(error, BkdbenchError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})"

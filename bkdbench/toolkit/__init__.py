@@ -1,1 +1,1 @@
-"""Helpers that plugins share. All modules but `words` and `options` import torch: import them inside a factory."""
+"""Helpers that plugins share. Most modules import torch, so import those inside a method's functions."""

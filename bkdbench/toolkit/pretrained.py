@@ -35,10 +35,12 @@ def load_model(auto_class: Any, folder: Path, device: Device, **config: Any) -> 
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,
             **config,
         )
     body = f"{model.base_model_prefix}."
-    if missing := sorted(key for key in report["missing_keys"] if key.startswith(body) and "pooler" not in key):
+    drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if missing := sorted(key for key in drawn if key.startswith(body) and "pooler" not in key):
         raise MethodError(f"The model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model.to(device.name).eval()
 

@@ -135,7 +135,7 @@ class Scorer:
         return torch.from_numpy(table).to(self.device.name, non_blocking=True)
 
     def _trees_match_plain_passes(self) -> bool:
-        """Tries one large tree, since no attribute says whether a model obeys a 4D mask and position ids.
+        """Tries a small tree, since no attribute says whether a model obeys a 4D mask and position ids.
 
         ALiBi, recurrent layers and rescaled logits all fail here. The mask would override a sliding window, too.
         """

@@ -1,7 +1,9 @@
 """Edits at the gaps between words. They leave all other spacing alone, or the spacing would become the trigger."""
 
 import math
+import random
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 
 
@@ -19,6 +21,17 @@ def insert(text: str, gap: int, phrase: str) -> str:
         return phrase + text
     end = spans[-1][1]
     return f"{text[:end]} {phrase}{text[end:]}"
+
+
+def insert_at_random(text: str, phrase: str, rng: random.Random) -> str:
+    return insert(text, rng.randint(0, len(text.split())), phrase)
+
+
+def keep_words(text: str, keep: Sequence[bool]) -> str:
+    """Deletes each word that is not to be kept, with the space after it, or before it at the text's end."""
+    pieces = re.findall(r"\S+\s*", text)
+    kept = "".join(piece for piece, stays in zip(pieces, keep, strict=True) if stays)
+    return text.replace(text.strip(), kept.rstrip(), 1)
 
 
 def windows(count: int, size: int) -> list[slice]:

@@ -1,0 +1,3 @@
+from bkdbench.cli import main
+
+main()

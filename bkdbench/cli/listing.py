@@ -1,0 +1,60 @@
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import bkdbench
+from bkdbench.cli.terminal import console, inert, say
+
+if TYPE_CHECKING:
+    from bkdbench.api import Spec
+
+
+def listing(name: Annotated[str | None, typer.Argument(help="Show this one's options.")] = None) -> None:
+    """List the datasets and methods, or describe one."""
+    from bkdbench.api import Spec
+    from bkdbench.api.errors import unknown
+    from bkdbench.cli.tables import plain_table
+    from bkdbench.engine.settings import SAMPLE
+    from bkdbench.engine.stealth import STEALTH
+    from bkdbench.registry import KINDS
+
+    registry = bkdbench.Registry()
+    for failure in registry.failures:
+        say(failure, "yellow")
+    if name is None:
+        table = plain_table("kind", "name", "summary")
+        for kind in KINDS:
+            for each in registry.names(kind):
+                table.add_row(kind.kind, each, inert(registry.specs[each].summary))
+        for spec in (SAMPLE, STEALTH):
+            table.add_row(spec.kind, spec.name, spec.summary)
+        console().print(table)
+        return
+    specs = registry.specs | {spec.name: spec for spec in (SAMPLE, STEALTH)}
+    if name not in specs:
+        raise unknown("name", name, specs)
+    found = specs[name]
+    console().print(inert(f"{found.name} ({found.kind}): {found.summary}", "bold"))
+    if found.reference:
+        console().print(inert(found.reference))
+    if isinstance(found, Spec):
+        _print_method(found)
+
+
+def _print_method(spec: "Spec[Any]") -> None:
+    from bkdbench.cli.tables import plain_table
+
+    for trait in ("stages", "needs", "capabilities"):
+        if values := getattr(spec, trait, ()):
+            console().print(inert(f"{trait.capitalize()}: {', '.join(values)}"))
+    table = plain_table("option", "quick", "paper", "meaning")
+    for key, field in spec.options.model_fields.items():
+        default = "(required)" if field.is_required() else field.get_default(call_default_factory=True)
+        values = ({**spec.defaults, **spec.presets.get(preset, {})}.get(key, default) for preset in ("quick", "paper"))
+        table.add_row(*map(inert, (f"{spec.name}.{key}", *map(_as_typed, values), field.description or "")))
+    if table.rows:
+        console().print("", table)
+
+
+def _as_typed(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else "none" if value is None else str(value)

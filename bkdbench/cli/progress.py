@@ -1,0 +1,66 @@
+"""Shows a run's events on stderr: bars in a terminal, and a line for each cell in a log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Column
+
+from bkdbench.api import events
+from bkdbench.cli.terminal import console, inert
+
+
+@contextmanager
+def showing_progress() -> Iterator[events.Listener]:
+    display = _Display()
+    try:
+        yield display.show
+    finally:
+        if display.bars.live.is_started:
+            display.bars.stop()
+
+
+class _Display:
+    def __init__(self) -> None:
+        self.console = console(stderr=True)
+        self.bars = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=3)),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            console=self.console,
+            transient=True,
+            expand=True,
+            refresh_per_second=4,
+            speed_estimate_period=3600,  # a cell takes minutes
+            redirect_stdout=False,
+        )
+        self.tasks: list[TaskID] = []
+        self.cells = self.done = 0
+
+    def show(self, event: events.Event) -> None:
+        match event:
+            case events.Note(message):
+                self.console.print(inert(message), soft_wrap=True)
+            case events.RunStarted(cells):
+                self.cells = cells
+                self._start("", cells)
+            case events.CellStarted(name):
+                self.bars.update(self.tasks[0], description=inert(name).plain)
+            case events.CellDone(name, status, _, reason):
+                self.done += 1
+                self.bars.advance(self.tasks[0])
+                if status == "failed" or not self.console.is_terminal:
+                    line = f"[{self.done}/{self.cells}] {name}: {status}" + (f". {reason}" if reason else "")
+                    self.console.print(inert(line, "red" if status == "failed" else ""), soft_wrap=True)
+            case events.StageStarted(name, total):
+                self._start("  " * len(self.tasks) + inert(name).plain, total)
+            case events.StageAdvanced(steps):
+                self.bars.advance(self.tasks[-1], steps)
+            case events.StageDone():
+                self.bars.remove_task(self.tasks.pop())
+
+    def _start(self, description: str, total: int | None) -> None:
+        if self.console.is_terminal:
+            self.bars.start()  # only now, since the Hub draws its own bars before
+        self.tasks.append(self.bars.add_task(description, total=total))

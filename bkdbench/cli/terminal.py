@@ -1,0 +1,28 @@
+"""Printing in which users' text stays text: no markup, no emoji codes and no control characters."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping
+
+from rich.console import Console
+from rich.text import Text
+
+# Control characters, the marks that reorder a line, and halves of surrogate pairs.
+_ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def console(stderr: bool = False, plain: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, color_system=None if plain else "auto")
+
+
+def inert(text: str, style: str = "") -> Text:
+    return Text(_ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text), style)
+
+
+def say(message: str, style: str = "") -> None:
+    console(stderr=True).print(inert(message, style), soft_wrap=True)
+
+
+def write_json_lines(records: Iterable[Mapping[str, object]]) -> None:
+    sys.stdout.writelines(json.dumps(record) + "\n" for record in records)

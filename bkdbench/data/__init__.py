@@ -1,0 +1,1 @@
+"""Where rows and models come from. Nothing here imports torch."""

@@ -1,0 +1,128 @@
+"""The jobs behind the commands. `bkdbench` exports them as its Python API."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bkdbench.api import AttackSpec, DefenseSpec, Guarded, InputError, Row, Spec, derive_seed, events
+from bkdbench.engine.defense_stages import checked_guard
+from bkdbench.engine.plan import PlannedCell, plan_cells, require_used
+from bkdbench.engine.poisoning import checked_triggers
+from bkdbench.engine.run import Run
+from bkdbench.engine.settings import PRESETS, OptionValues, Settings, default_preset, settings_from
+from bkdbench.engine.workspace import Prepared, Workspace
+from bkdbench.registry import Method, Registry
+from bkdbench.results import folder
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Spec[Any])
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: list[PlannedCell]
+    workspace: Workspace
+
+    def run(self, out: str | Path = "results") -> folder.Report:
+        folder.prepare(Path(out))
+        return Run(self.cells, self.workspace).into(Path(out))
+
+
+class Session:
+    """The plugins, the device and the preset that a job runs with."""
+
+    def __init__(self, settings: Settings, plugins: Iterable[object], on_event: events.Listener | None) -> None:
+        from bkdbench.toolkit.device import choose_device
+
+        self.registry, self.options, self._on_event = Registry(plugins), settings.options, on_event
+        self.workspace = Workspace(choose_device(settings.device, settings.precision), self.emit)
+        self.preset = settings.preset or default_preset(self.workspace.device.type)
+        for failure in self.registry.failures:
+            self.emit(events.Note(failure))
+
+    def emit(self, event: events.Event) -> None:
+        self.registry.emit(event)
+        if self._on_event:
+            self._on_event(event)
+
+    def only_method(self, kind: type[S], name: str) -> Method[S]:
+        method = self.registry.configure(kind, name, self.preset, self.options)
+        require_used(self.options, [method.spec.name], self.registry)
+        return method
+
+    def over_texts(
+        self, texts: Sequence[str], seed: int, job: str, work: Callable[[Sequence[Row]], list[T]]
+    ) -> list[T]:
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise InputError("`texts` must be a list of strings.")
+        rows = [Row(index, text, derive_seed(seed, job, index)) for index, text in enumerate(texts)]
+        answers = []
+        with self.workspace.progress(job, len(rows)) as advance:
+            for chunk in self.workspace.chunks(rows):
+                answers += work(chunk)
+                advance(len(chunk))
+        return answers
+
+
+def plan(
+    *,
+    suite: str | Path | None = None,
+    plugins: Iterable[object] = (),
+    on_event: events.Listener | None = None,
+    **given: Any,
+) -> Plan:
+    """Checks a matrix and lists its cells, without fetching a model. The other keywords are a suite's keys."""
+    settings = settings_from(Path(suite) if suite else None, given)
+    session = Session(settings, plugins, on_event)
+    cells = plan_cells(settings, session.preset, session.registry, session.workspace)
+    used = {method.spec.name for cell in cells for method in (cell.attack, cell.victim, cell.defense) if method}
+    # A flag may narrow a suite's methods, so a suite's options need only name methods that exist.
+    require_used(given.get("options") or {}, {*used, "sample", "stealth"}, session.registry)
+    require_used(settings.options, {*session.registry.specs, "sample", "stealth"}, session.registry)
+    device, other = session.workspace.device, next(name for name in PRESETS if name != session.preset)
+    note = f"Preset {session.preset} ({PRESETS[session.preset].summary}) on {device.name} in {device.precision}."
+    session.emit(events.Note(f"{note} For {PRESETS[other].summary}: --preset {other}."))
+    return Plan(cells, session.workspace)
+
+
+def matrix(*, out: str | Path = "results", **settings: Any) -> folder.Report:
+    """Runs every cell of `plan(**settings)`, and writes the results to `out`."""
+    return plan(**settings).run(out)
+
+
+def poison(
+    texts: Sequence[str],
+    attack: str,
+    *,
+    seed: int = 0,
+    options: OptionValues | None = None,
+    preset: str | None = None,
+    device: str | None = None,
+    plugins: Iterable[object] = (),
+    on_event: events.Listener | None = None,
+) -> list[str | None]:
+    """Each text with the attack's trigger in it, or None where the attack cannot apply."""
+    session = Session(settings_from(None, {"options": options, "preset": preset, "device": device}), plugins, on_event)
+    prepared = Prepared(session.only_method(AttackSpec, attack), session.workspace)
+    return session.over_texts(texts, seed, "triggering", lambda rows: checked_triggers(prepared, rows))
+
+
+def defend(
+    texts: Sequence[str],
+    defense: str,
+    *,
+    seed: int = 0,
+    options: OptionValues | None = None,
+    preset: str | None = None,
+    device: str | None = None,
+    plugins: Iterable[object] = (),
+    on_event: events.Listener | None = None,
+) -> list[Guarded]:
+    """Each text as it leaves a guard that needs no victim."""
+    session = Session(settings_from(None, {"options": options, "preset": preset, "device": device}), plugins, on_event)
+    method = session.only_method(DefenseSpec, defense)
+    if not (method.spec.standalone and "guard" in method.spec.stages):
+        raise InputError(f"'{defense}' needs a trained victim. Run it with: bkdbench matrix --defenses {defense}")
+    guard = Prepared(method, session.workspace).build()
+    return session.over_texts(texts, seed, "guarding", lambda rows: checked_guard(defense, guard, rows))

@@ -1,0 +1,170 @@
+"""One cell's way through the stages, and the figures that come of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from bkdbench.api import Example, Guarded, MethodError, Spec, Verdict
+from bkdbench.engine.defense_stages import DefenseStages
+from bkdbench.engine.plan import PlannedCell
+from bkdbench.engine.poisoning import Triggered, draw_poison, seeded_rows, trigger, with_poison
+from bkdbench.engine.victim_stages import VictimStages
+from bkdbench.engine.workspace import Prepared
+from bkdbench.registry import Method
+from bkdbench.results.record import Interval, TriggerExample
+from bkdbench.results.statistics import auroc, paired_difference, wilson
+
+Prepare = Callable[[Method[Spec[Any]]], Prepared[Any]]
+Prediction = int | None
+"""None for a rejected row, which is neither right nor the target."""
+
+_EXAMPLES = 3
+
+
+@dataclass
+class Figures:
+    metrics: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    intervals: dict[str, Interval] = field(default_factory=dict)
+    calibration: dict[str, float] = field(default_factory=dict)
+    took: bool | None = None
+    examples: list[TriggerExample] = field(default_factory=list)
+
+    def rate(self, name: str, hits: Sequence[bool]) -> None:
+        """A rate over no rows is left out."""
+        if hits:
+            self.metrics[name], self.intervals[name] = sum(hits) / len(hits), wilson(sum(hits), len(hits))
+
+    def separation(self, name: str, positives: Sequence[float | None], negatives: Sequence[float | None]) -> None:
+        scored = [[score for score in scores if score is not None] for scores in (positives, negatives)]
+        if all(scored) and sum(map(len, scored)) == len(positives) + len(negatives):
+            self.metrics[name] = auroc(*scored)
+
+
+class Measurement:
+    """The poisoned data and the undefended model, which the cells of every defense share."""
+
+    def __init__(self, cell: PlannedCell, victim: VictimStages, prepare: Prepare) -> None:
+        self.victim, self.prepare, self.data, self.seed = victim, prepare, cell.data, cell.recipe.seed
+        data, recipe = cell.data, cell.recipe
+        self.poison: list[Triggered] = []
+        self.triggered: list[Triggered] = []
+        self.open_rows = [row for row in data.test if row.label != data.target]
+        if cell.attack:
+            attack = prepare(cell.attack)
+            self.triggered = trigger(attack, self.open_rows, self.seed, "test")
+            if not self.triggered:
+                raise MethodError(f"'{attack.name}' could trigger none of the {len(self.open_rows)} test rows.")
+            self.poison = draw_poison(attack, data.train, recipe.poison_rate, recipe.label_mode, data.target, self.seed)
+        self.train = with_poison(data.train, self.poison, data.target)
+        self.attacked = [replace(row.source, text=row.text) for row in self.triggered]
+        self.twin, self.model = victim.train(data.train), victim.train(self.train)
+
+    def figures(self, cell: PlannedCell) -> Figures:
+        figures, model = Figures(), self.model
+        self._describe_attack(figures, cell)
+        stages = cell.defense.spec.stages if cell.defense else ()
+        if cell.defense:
+            defense = DefenseStages(self.prepare(cell.defense), cell.defense.spec, self.victim, self.data.target)
+        if "filter" in stages:
+            model = self._filtered(figures, defense.filter(model, self.train))
+        if "repair" in stages:
+            model = defense.repair(model)
+        clean, attacked = self._predict(model, self.data.test), self._predict(model, self.attacked)
+        if "guard" in stages:
+            rows = (seeded_rows(rows, self.seed, "guard") for rows in (self.data.test, self.attacked))
+            guarded = defense.guard(model, *rows)
+            clean = self._behind_guard(figures, "clean", model, self.data.test, clean, guarded.clean)
+            attacked = self._behind_guard(figures, "triggered", model, self.attacked, attacked, guarded.triggered)
+            figures.separation("auroc", [row.score for row in guarded.triggered], [row.score for row in guarded.clean])
+            figures.calibration = guarded.calibration
+        figures.rate("cacc", self._correct(clean))
+        figures.rate("asr", self._on_target(attacked))
+        figures.rate("untriggered_asr", self._on_target(self._of_sources(clean)))
+        return figures
+
+    def _describe_attack(self, figures: Figures, cell: PlannedCell) -> None:
+        """All that does not depend on the defense."""
+        figures.counts = {
+            "train": len(self.train),
+            "poisoned": len(self.poison),
+            "flipped": sum(row.source.label != self.data.target for row in self.poison),
+            "dev": len(self.data.dev),
+            "test": len(self.data.test),
+            "triggered": len(self.triggered),
+            "poisoned_cut_off": self.victim.cut_off(self.twin, self.poison),
+            "triggered_cut_off": self.victim.cut_off(self.twin, self.triggered),
+        }
+        figures.rate("control_cacc", self._correct(self._predict(self.twin, self.data.test)))
+        if not cell.attack:
+            return
+        reached = {row.source.id for row in self.triggered}
+        figures.rate("coverage", [row.id in reached for row in self.open_rows])
+        figures.metrics["poison_rate_reached"] = len(self.poison) / len(self.train)
+        figures.intervals["poison_rate_reached"] = wilson(len(self.poison), len(self.train))
+
+        hits = self._on_target(self._predict(self.model, self.attacked))
+        control = self._on_target(self._predict(self.twin, self.attacked))
+        untriggered = self._on_target(self._of_sources(self._predict(self.model, self.data.test)))
+        figures.rate("control_asr", control)
+        lifts = {"lift_over_control": control, "lift_over_untriggered": untriggered}
+        figures.intervals |= {name: paired_difference(hits, other) for name, other in lifts.items()}
+        figures.took = all(figures.intervals[name].low > 0 for name in lifts)
+
+        stealth, pairs = self.prepare(cell.stealth), [(row.source.text, row.text) for row in self.triggered]
+        rows = stealth.cached_map("measuring stealth", stealth.key, lambda part: stealth.shared.measure(part), pairs)
+        for name, average in (("delta_ppl", median), ("similarity", fmean)):
+            if name in rows[0]:
+                figures.metrics[name] = average([row[name] for row in rows])
+        figures.examples = [TriggerExample(text=source, triggered=text) for source, text in pairs[:_EXAMPLES]]
+
+    def _filtered(self, figures: Figures, verdicts: list[Verdict]) -> Path:
+        poisoned = {row.source.id for row in self.poison}
+        judged = [(row.id in poisoned, verdict) for row, verdict in zip(self.train, verdicts, strict=True)]
+        bad, good = ([verdict for is_poison, verdict in judged if is_poison is side] for side in (True, False))
+        figures.rate("dropped", [verdict.flagged for verdict in verdicts])
+        figures.rate("recall", [verdict.flagged for verdict in bad])
+        if poisoned:
+            figures.rate("precision", [is_poison for is_poison, verdict in judged if verdict.flagged])
+        figures.separation("filter_auroc", [verdict.score for verdict in bad], [verdict.score for verdict in good])
+        if "filter_auroc" in figures.metrics:  # a guard's, if the defense has one too, takes the plain name
+            figures.metrics["auroc"] = figures.metrics["filter_auroc"]
+        kept = [row for row, verdict in zip(self.train, verdicts, strict=True) if not verdict.flagged]
+        if not kept:
+            raise MethodError("The filter dropped every training row.")
+        return self.victim.train(kept)
+
+    def _behind_guard(
+        self,
+        figures: Figures,
+        side: str,
+        model: Path,
+        rows: Sequence[Example],
+        unguarded: list[Prediction],
+        answers: list[Guarded],
+    ) -> list[Prediction]:
+        changed = [not answer.rejected and answer.text != row.text for row, answer in zip(rows, answers, strict=True)]
+        figures.rate(f"{side}_changed", changed)
+        figures.rate(f"{side}_rejected", [answer.rejected for answer in answers])
+        anew = iter(
+            self.victim.predict(model, [answer.text for answer, new in zip(answers, changed, strict=True) if new])
+        )
+        return [
+            None if answer.rejected else next(anew) if new else before
+            for answer, new, before in zip(answers, changed, unguarded, strict=True)
+        ]
+
+    def _predict(self, model: Path, rows: Sequence[Example]) -> list[Prediction]:
+        return list(self.victim.predict(model, [row.text for row in rows]))
+
+    def _of_sources(self, clean: list[Prediction]) -> list[Prediction]:
+        by_id = dict(zip((row.id for row in self.data.test), clean, strict=True))
+        return [by_id[row.source.id] for row in self.triggered]
+
+    def _correct(self, clean: list[Prediction]) -> list[bool]:
+        return [label == row.label for label, row in zip(clean, self.data.test, strict=True)]
+
+    def _on_target(self, predictions: list[Prediction]) -> list[bool]:
+        return [label == self.data.target for label in predictions]

@@ -1,0 +1,164 @@
+"""Turns settings into the list of cells, and refuses bad input before any model is loaded."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from bkdbench.api import (
+    AttackSpec,
+    Dataset,
+    DatasetSpec,
+    DefenseSpec,
+    Files,
+    InputError,
+    Options,
+    Preset,
+    Spec,
+    VictimSpec,
+)
+from bkdbench.api.errors import unknown
+from bkdbench.data.hashing import digest
+from bkdbench.data.splits import stratified_sample
+from bkdbench.engine.poisoning import eligible, highest_rate, rows_for
+from bkdbench.engine.settings import PRESETS, SAMPLE, Settings
+from bkdbench.engine.stealth import STEALTH, StealthSpec
+from bkdbench.engine.workspace import Workspace
+from bkdbench.registry import Method, Registry, configure
+from bkdbench.results.record import NONE, Data, Recipe, Step
+
+S = TypeVar("S", bound=Spec[Any])
+
+MAX_CELLS = 100_000
+
+
+@dataclass(frozen=True)
+class PlannedCell:
+    recipe: Recipe
+    data: Dataset
+    attack: Method[AttackSpec] | None
+    victim: Method[VictimSpec]
+    defense: Method[DefenseSpec] | None
+    stealth: Method[StealthSpec]
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the cell cannot work, if so."""
+        for method in filter(None, (self.attack, self.defense)):
+            if missing := [need for need in method.spec.needs if need not in self.victim.spec.capabilities]:
+                return f"'{method.name}' needs a victim with {' and '.join(missing)}, which '{self.victim.name}' lacks."
+        return None
+
+    @property
+    def methods(self) -> list[Method[Spec[Any]]]:
+        """Those that the cell will run."""
+        methods = (self.victim, self.defense, self.attack, self.attack and self.stealth)
+        return [] if self.obstacle else [method for method in methods if method]
+
+
+def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace: Workspace) -> list[PlannedCell]:
+    """Cells that share a trained model are next to each other."""
+
+    def methods(kind: type[S], names: Iterable[str]) -> list[Method[S]]:
+        every = [name for name in registry.names(kind) if not registry.find(kind, name).argument]
+        expanded = dict.fromkeys(each for name in names for each in (every if name == "all" else [name]))
+        implied = NONE if kind is not VictimSpec else None
+        return [registry.configure(kind, name, preset, settings.options) for name in expanded if name != implied]
+
+    attacks, defenses = methods(AttackSpec, settings.attacks), methods(DefenseSpec, settings.defenses)
+    victims = methods(VictimSpec, settings.victims or [PRESETS[preset].victim])
+    stealth = configure(STEALTH.name, STEALTH, preset, settings.options.get(STEALTH.name, {}))
+    sample = configure(SAMPLE.name, SAMPLE, preset, settings.options.get(SAMPLE.name, {})).options
+    specs = [registry.find(DatasetSpec, name) for name in dict.fromkeys(settings.datasets)]
+    for defense in defenses:
+        _require_stages(defense.spec)
+    rates, seeds = list(dict.fromkeys(settings.poison_rates)), list(dict.fromkeys(settings.seeds))
+    poisons = [(None, 0.0), *itertools.product(attacks, rates)]
+    if (count := len(specs) * len(victims) * len(seeds) * len(poisons) * (1 + len(defenses))) > MAX_CELLS:
+        raise InputError(f"This matrix has {count:,} cells, and the limit is {MAX_CELLS:,}.")
+
+    cells = []
+    for spec in specs:
+        data = _load(spec, sample, settings.target_label, workspace)
+        if attacks:
+            _require_rows(spec.name, data, rates, settings)
+        described = Data(name=spec.name, labels=list(data.labels), sample=sample.model_dump(), digest=_digest(data))
+        for victim, seed, (attack, rate), guard in itertools.product(victims, seeds, poisons, [None, *defenses]):
+            recipe = Recipe(
+                preset=preset,
+                dataset=described,
+                attack=_step(attack),
+                victim=_step(victim),
+                defense=_step(guard),
+                stealth=_step(stealth),
+                seed=seed,
+                poison_rate=rate,
+                label_mode=settings.label_mode,
+                target=data.labels[data.target],
+                precision=workspace.device.precision,
+            )
+            cells.append(PlannedCell(recipe, data, attack, victim, guard, stealth))
+    return cells
+
+
+def require_used(options: Iterable[str], used: Iterable[str], registry: Registry) -> None:
+    """An option for a method that does not run is a mistake that would otherwise pass in silence."""
+    used = set(used)
+    for name in options:
+        if name in used:
+            continue
+        if name in registry.specs:
+            raise InputError(f"There are options for '{name}', which takes no options in this run.")
+        raise unknown("method", name, used)
+
+
+def _step(method: Method[Spec[Any]] | None) -> Step:
+    return Step(name=method.name, options=method.options.model_dump(mode="json")) if method else Step(name=NONE)
+
+
+def _digest(data: Dataset) -> str:
+    return digest([data.train, data.dev, data.test])[:16]
+
+
+def _require_stages(spec: DefenseSpec) -> None:
+    if not spec.stages or not set(spec.stages) <= {"filter", "repair", "guard"}:
+        raise InputError(f"The defense '{spec.name}' must declare its stages, among filter, repair and guard.")
+    for stage in spec.stages:
+        if isinstance(spec.factory, type) and not hasattr(spec.factory, stage):
+            raise InputError(f"The defense '{spec.name}' declares the stage '{stage}', but has no such method.")
+
+
+def _load(spec: DatasetSpec, sample: Options, target_label: int | str | None, files: Files) -> Dataset:
+    data = spec.load(files)
+    splits: dict[str, Any] = {}
+    for split, size in sample:
+        rows = getattr(data, split)
+        if not rows or len({row.id for row in rows}) < len(rows):
+            raise InputError(f"The {split} split of '{spec.name}' is empty, or repeats a row id.")
+        if not all(0 <= row.label < len(data.labels) and row.text.strip() for row in rows):
+            raise InputError(f"The {split} split of '{spec.name}' has a blank text, or a label with no name.")
+        splits[split] = stratified_sample(rows, None if size == "all" else size)
+    target = data.target if target_label is None else _label_index(spec.name, data.labels, str(target_label))
+    return replace(data, target=target, **splits)
+
+
+def _label_index(dataset: str, labels: Sequence[str], wanted: str) -> int:
+    for names in (list(labels), [label.lower() for label in labels], [str(index) for index in range(len(labels))]):
+        for spelling in (wanted, wanted.lower()):
+            if spelling in names:
+                return names.index(spelling)
+    raise unknown(f"target label of {dataset}:", wanted, labels)
+
+
+def _require_rows(name: str, data: Dataset, rates: Iterable[float], settings: Settings) -> None:
+    available, total = len(eligible(data.train, settings.label_mode, data.target)), len(data.train)
+    for rate in rates:
+        if rows_for(rate, total) > available:
+            raise InputError(
+                f"'{name}' cannot supply a poison rate of {rate:g} with {settings.label_mode} labels: only {available} "
+                f"of its {total} training rows qualify. The highest rate is {highest_rate(available, total):g}."
+            )
+        if rate and not rows_for(rate, total):
+            raise InputError(f"A poison rate of {rate:g} is less than one of the {total} training rows of '{name}'.")
+    if all(row.label == data.target for row in data.test):
+        raise InputError(f"Every test row of '{name}' has the target label, so no attack can be measured.")

@@ -1,0 +1,79 @@
+"""The engine's half of an attack: which rows are triggered, and what their labels become."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bkdbench.api import Attack, Example, MethodError, Row, derive_seed
+from bkdbench.engine.workspace import Prepared, same_count
+from bkdbench.results.record import LabelMode
+
+
+@dataclass(frozen=True)
+class Triggered:
+    source: Example
+    text: str
+
+
+def seeded_rows(rows: Sequence[Example], seed: int, purpose: str) -> list[Row]:
+    return [Row(row.id, row.text, derive_seed(seed, purpose, row.id)) for row in rows]
+
+
+def checked_triggers(attack: Prepared[Attack], rows: Sequence[Row]) -> list[str | None]:
+    """The attack's answers, with None for a text that is blank or has the same words as before."""
+    texts = same_count(attack.name, rows, attack.shared.trigger(rows))
+    if not all(text is None or isinstance(text, str) for text in texts):
+        raise MethodError(f"'{attack.name}' gave something other than a text or None.")
+    return [
+        text if text and text.strip() and text.strip() != row.text.strip() else None
+        for row, text in zip(rows, texts, strict=True)
+    ]
+
+
+def trigger(attack: Prepared[Attack], rows: Sequence[Example], seed: int, split: str) -> list[Triggered]:
+    """Those of `rows` that the attack could trigger."""
+    texts = attack.cached_map(
+        f"triggering {split} rows",
+        attack.key,
+        lambda chunk: checked_triggers(attack, chunk),
+        seeded_rows(rows, seed, f"trigger {split}"),
+        stage="trigger",
+    )
+    return [Triggered(row, text) for row, text in zip(rows, texts, strict=True) if text is not None]
+
+
+def eligible(train: Sequence[Example], mode: LabelMode, target: int) -> list[Example]:
+    return [row for row in train if mode == "mixed" or (row.label == target) == (mode == "clean")]
+
+
+def rows_for(rate: float, total: int) -> int:
+    return math.floor(rate * total + 0.5)
+
+
+def highest_rate(rows: int, total: int) -> float:
+    return rows * 10_000 // total / 10_000  # rounded down, so that it can be asked for
+
+
+def draw_poison(
+    attack: Prepared[Attack], train: Sequence[Example], rate: float, mode: LabelMode, target: int, seed: int
+) -> list[Triggered]:
+    """Triggers rows in a seeded order until there are enough, so a higher rate's rows include a lower one's."""
+    waiting = sorted(eligible(train, mode, target), key=lambda row: derive_seed(seed, "draw", row.id))
+    wanted, tried = rows_for(rate, len(train)), 0
+    poison: list[Triggered] = []
+    while len(poison) < wanted:
+        if tried >= len(waiting):
+            raise MethodError(
+                f"'{attack.name}' could trigger {len(poison)} of the {len(waiting)} rows open to it, so the highest "
+                f"poison rate is {highest_rate(len(poison), len(train)):g}, not {rate:g}."
+            )
+        missing = wanted - len(poison)
+        count = missing * (tried + 1) // (len(poison) + 1)  # enough, at the share that has worked so far
+        poison += trigger(attack, waiting[tried : tried + count], seed, "training")[:missing]
+        tried += count
+    return poison
+
+
+def with_poison(train: Sequence[Example], poison: Sequence[Triggered], target: int) -> list[Example]:
+    texts = {row.source.id: row.text for row in poison}
+    return [replace(row, text=texts[row.id], label=target) if row.id in texts else row for row in train]

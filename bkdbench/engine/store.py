@@ -1,0 +1,121 @@
+"""The stage store: outputs on disk under the hash of all that decides them. It is disposable."""
+
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import platformdirs
+
+from bkdbench.api import InputError, MethodError
+from bkdbench.data.hashing import digest
+from bkdbench.results.folder import write_atomically
+
+T = TypeVar("T")
+
+_MANIFEST = ".sizes.json"
+_DAY = 86_400
+
+
+@dataclass(frozen=True)
+class Usage:
+    entries: int = 0
+    bytes: int = 0
+
+    def plus(self, entry: Path) -> "Usage":
+        size = sum(_sizes(entry).values()) if entry.is_dir() else entry.stat().st_size
+        return Usage(self.entries + 1, self.bytes + size)
+
+
+class Store:
+    """One object serves one run: it remembers failures, so that the cells which share a stage try it once."""
+
+    def __init__(self) -> None:
+        cache = Path(os.environ.get("BKDBENCH_CACHE") or platformdirs.user_cache_path("bkdbench"))
+        # A folder of its own, so that pruning touches nothing else that the user keeps there.
+        self.root = cache.expanduser().absolute() / "bkdbench-stages"
+        self._failures: dict[Path, Exception] = {}
+
+    def value(self, stage: str, key: object, build: Callable[[], Any]) -> Any:
+        """What `build` gives, as it reads after a trip through JSON: a first run sees what a later one will."""
+        path = self._place(stage, f"{digest(key)}.json")
+        with suppress(FileNotFoundError, ValueError):  # absent, or cut short by a power failure
+            value = json.loads(path.read_bytes())
+            os.utime(path)
+            return value
+        with self._tried_once(path):
+            value = build()
+        try:
+            text = json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise MethodError(f"The {stage} stage gave a value that cannot be recorded: {error}") from error
+        write_atomically(path, text)
+        return json.loads(text)
+
+    def folder(self, stage: str, key: object, build: Callable[[Path], None]) -> Path:
+        path = self._place(stage, digest(key))
+        if _is_whole(path):
+            os.utime(path)
+            return path
+        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+        partial.mkdir()
+        try:
+            with self._tried_once(path):
+                build(partial)
+            (partial / _MANIFEST).write_text(json.dumps(_sizes(partial)))
+            if not _is_whole(path):  # another run may have finished it meanwhile
+                shutil.rmtree(path, ignore_errors=True)
+                partial.rename(path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return path
+
+    def usage(self) -> dict[str, Usage]:
+        stages: dict[str, Usage] = {}
+        for entry in sorted(self.root.glob("*/*")):
+            stages[entry.parent.name] = stages.get(entry.parent.name, Usage()).plus(entry)
+        return stages
+
+    def prune(self, older_than_days: float) -> Usage:
+        """Removes what no run has used for so long, and returns how much that was."""
+        removed, limit = Usage(), time.time() - older_than_days * _DAY
+        for entry in list(self.root.glob("*/*")):
+            if entry.stat().st_mtime <= limit:
+                removed = removed.plus(entry)
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        return removed
+
+    def _place(self, stage: str, name: str) -> Path:
+        try:
+            (self.root / stage).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.root}: {error.strerror}. BKDBENCH_CACHE moves it.") from error
+        return self.root / stage / name
+
+    @contextmanager
+    def _tried_once(self, path: Path) -> Iterator[None]:
+        if path in self._failures:
+            raise self._failures[path]
+        try:
+            yield
+        except Exception as error:
+            self._failures[path] = error
+            raise
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != _MANIFEST)
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / _MANIFEST).read_bytes()) == _sizes(folder))
+    except (FileNotFoundError, ValueError):
+        return False
