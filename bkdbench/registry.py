@@ -28,7 +28,8 @@ from bkdbench.api.hooks import Hooks
 
 AnySpec = Spec[Any] | DatasetSpec
 S = TypeVar("S", bound=AnySpec)
-MethodSpec = TypeVar("MethodSpec", bound=Spec[Any], covariant=True)
+MethodSpec = TypeVar("MethodSpec", bound=Spec[Any])
+HeldSpec = TypeVar("HeldSpec", bound=Spec[Any], covariant=True)
 Model = TypeVar("Model", bound=BaseModel)
 
 KINDS: tuple[type[AnySpec], ...] = (DatasetSpec, AttackSpec, VictimSpec, DefenseSpec, InverterSpec)
@@ -36,11 +37,11 @@ _RESERVED = ("none", "all", "sample", "stealth")
 
 
 @dataclass(frozen=True)
-class Method(typing.Generic[MethodSpec]):
+class Method(typing.Generic[HeldSpec]):
     """A spec with its resolved options. `name` is as the user gave it, such as `hf:FOLDER`."""
 
     name: str
-    spec: MethodSpec
+    spec: HeldSpec
     options: Options
 
 
@@ -72,7 +73,7 @@ class Registry:
     def emit(self, event: Event) -> None:
         self._manager.hook.bkdbench_event(event=event)
 
-    def names(self, kind: type[AnySpec]) -> list[str]:
+    def names(self, kind: type) -> list[str]:
         return [name for name, spec in self.specs.items() if isinstance(spec, kind)]
 
     def find(self, kind: type[S], name: str) -> S:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import tempfile
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,10 +37,13 @@ def prepare(folder: Path) -> None:
 
 
 def write(folder: Path, result: Result) -> None:
-    """Names the file by its content, so a result replaces no other one."""
+    """Names the file by its content, so a result replaces no other one. A repeat keeps the time that the work took."""
     content = result.model_dump_json(exclude={"cell": {"times"}})
-    name = hashlib.sha256(content.encode()).hexdigest()[:20]
-    write_atomically(folder / "cells" / f"{name}.json", json.dumps(result.model_dump(mode="json"), indent=1))
+    path = folder / "cells" / f"{hashlib.sha256(content.encode()).hexdigest()[:20]}.json"
+    record = result.model_dump(mode="json")
+    with suppress(FileNotFoundError, InputError):
+        record["cell"]["times"]["seconds"] = max(result.cell.times.seconds, _read_file(path).cell.times.seconds)
+    write_atomically(path, json.dumps(record, indent=1))
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -53,7 +57,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 def report(*folders: str | Path) -> Report:
     """The newest result of each recipe and device type, in the order in which they were made."""
-    results = []
+    results: list[Result] = []
     for folder in map(Path, folders):
         paths = sorted((folder / "cells").glob("[!.]*.json"))
         if not paths:

@@ -64,7 +64,7 @@ def _none_first(labels: Iterable[str]) -> list[str]:
 def _labels(steps: Sequence[Step]) -> list[str]:
     """Each step's name, with the options in which it differs from others of that name."""
     first: dict[str, Step] = {}
-    differing = defaultdict(set)
+    differing: dict[str, set[str]] = defaultdict(set)
     for step in steps:
         reference = first.setdefault(step.name, step).options
         keys = step.options.keys() | reference.keys()

@@ -67,7 +67,7 @@ class DeviceUsed(Record):
 class Times(Record):
     finished: datetime
     seconds: float
-    """What this run spent on the cell. A stage counts for the first cell that needs it, and a stored one for none."""
+    """A shared stage counts for the first cell that needs it."""
 
 
 class Cell(Record):

@@ -1,0 +1,72 @@
+"""Each stage as it is usually written. These are the speed baselines, and the tests' references."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from bkdbench.api import Device, Example
+from bkdbench.toolkit.options import TrainingOptions
+
+
+def autocast(device: Device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=device.precision == "bf16")
+
+
+@torch.inference_mode()
+def loss(model: Any, tokenizer: Any, text: str, device: Device) -> float:
+    """One forward pass for one text."""
+    tokens = tokenizer(text, return_tensors="pt")["input_ids"].to(device.name)
+    with autocast(device):
+        return float(model(tokens, labels=tokens).loss)
+
+
+@torch.inference_mode()
+def onion_scores(model: Any, tokenizer: Any, text: str, device: Device) -> list[float]:
+    """All of a text's variants in one padded batch, with full logits."""
+    words = text.split()
+    variants = [" ".join(words), *(" ".join(words[:index] + words[index + 1 :]) for index in range(len(words)))]
+    batch = tokenizer(variants, padding=True, return_tensors="pt").to(device.name)
+    tokens, mask = batch["input_ids"], batch["attention_mask"]
+    with autocast(device):
+        logits = model(tokens, attention_mask=mask, use_cache=False).logits
+    targets = tokens.masked_fill(mask == 0, -100).roll(-1, 1)
+    targets[:, -1] = -100
+    losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    perplexities = (losses.view_as(targets).sum(1) / (mask.sum(1) - 1)).exp()
+    scores: list[float] = (perplexities[0] - perplexities[1:]).tolist()
+    return scores
+
+
+def train(model: Any, tokenizer: Any, rows: Sequence[Example], options: TrainingOptions, device: Device) -> None:
+    """Random batches, each padded to its longest text, and torch's default AdamW."""
+    rng, size = random.Random(0), options.batch_size
+    epochs = [rng.sample(rows, len(rows)) for _ in range(options.epochs)]
+    batches = [epoch[start : start + size] for epoch in epochs for start in range(0, len(rows), size)]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, weight_decay=options.weight_decay)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, options.warmup * len(batches), len(batches))
+    model.train()
+    for batch in batches:
+        inputs = tokenizer([row.text for row in batch], padding=True, truncation=True, return_tensors="pt")
+        labels = torch.tensor([row.label for row in batch], device=device.name)
+        with autocast(device):
+            mean_loss = model(**inputs.to(device.name), labels=labels).loss
+        optimizer.zero_grad()
+        mean_loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), options.clip)
+        optimizer.step()
+        schedule.step()
+    model.eval()
+
+
+@torch.inference_mode()
+def predict(model: Any, tokenizer: Any, texts: Sequence[str], device: Device) -> list[int]:
+    """Padded batches of 32, in file order."""
+    labels: list[int] = []
+    for start in range(0, len(texts), 32):
+        inputs = tokenizer(list(texts[start : start + 32]), padding=True, truncation=True, return_tensors="pt")
+        with autocast(device):
+            labels += model(**inputs.to(device.name)).logits.argmax(-1).tolist()
+    return labels
