@@ -8,15 +8,15 @@ IMPORTED_AT = time.time()
 """A plugin's file that is newer than this may differ from the code that Python holds."""
 
 if TYPE_CHECKING:
-    from bkdbench.data.tables import read_texts
     from bkdbench.engine.jobs import defend, matrix, plan, poison
     from bkdbench.engine.store import Store
     from bkdbench.registry import Registry
     from bkdbench.results.folder import report
+    from bkdbench.toolkit.tables import read_texts
 
 __all__ = ["Registry", "Store", "defend", "matrix", "plan", "poison", "read_texts", "report"]
 
-_HOMES = {"Registry": "registry", "Store": "engine.store", "read_texts": "data.tables", "report": "results.folder"}
+_HOMES = {"Registry": "registry", "Store": "engine.store", "read_texts": "toolkit.tables", "report": "results.folder"}
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,10 @@ TINY = {
     "gpt2": (transformers.AutoModelForCausalLM, {"n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}),
     "gpt_neox": (transformers.AutoModelForCausalLM, CAUSAL),
     "llama": (transformers.AutoModelForCausalLM, {**CAUSAL, "num_key_value_heads": 1}),
+    "t5": (
+        transformers.AutoModelForSeq2SeqLM,
+        {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+    ),
     "bloom": (transformers.AutoModelForCausalLM, {"hidden_size": 32, "n_layer": 2, "initializer_range": 0.2}),
 }
 

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 import bkdbench
 from bkdbench.api import DatasetSpec, Example, InputError, RemoteFile
-from bkdbench.data import downloads, models, tables
+from bkdbench.data import downloads, models
 from bkdbench.data.splits import stratified_sample
+from bkdbench.toolkit import tables
 
 
 def load(name, files=None):

@@ -19,6 +19,7 @@ from bkdbench.api.protocols import (
     Inverter,
     LengthLimited,
     Objective,
+    Observant,
     Repair,
     Victim,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "MethodError",
     "ModelName",
     "Objective",
+    "Observant",
     "Options",
     "Precision",
     "Preset",

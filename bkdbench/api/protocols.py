@@ -59,6 +59,12 @@ class Attack(Protocol):
         """Each row's text with the trigger in it, or None where the attack cannot apply."""
 
 
+class Observant(Protocol):
+    """An attack that first reads clean texts of the data that it is to poison, to blend in with them."""
+
+    def observe(self, texts: Sequence[str]) -> None: ...
+
+
 class Classifier(Protocol):
     def probabilities(self, texts: Sequence[str]) -> NDArray[np.floating[Any]]:
         """One row for each text and one column for each class."""

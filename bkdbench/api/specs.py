@@ -1,12 +1,13 @@
 """Frozen records that describe a method without loading it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from bkdbench.api.data import Dataset
+from bkdbench.api.data import Dataset, RemoteFile
 from bkdbench.api.protocols import Attack, Context, Defense, Files, Inverter, Victim
 
 Capability = Literal["hidden_states", "module"]
@@ -26,6 +27,10 @@ class Options(BaseModel):
     def requires(self) -> Mapping[str, str]:
         """The distributions that these options need, each with the command that installs it."""
         return {}
+
+    def files(self) -> Sequence[Path | RemoteFile]:
+        """Other files that the method reads. They are fetched before any training, and are part of the key."""
+        return ()
 
 
 Method = TypeVar("Method", covariant=True)

@@ -17,7 +17,9 @@ def _flag(metavar: str, text: str) -> Any:
 
 def matrix(
     datasets: Annotated[list[str] | None, _flag("D...", "See `bkdbench list`. [default: demo]")] = None,
-    attacks: Annotated[list[str] | None, _flag("A...", "Or `all`. [default: badnet addsent orderbkd]")] = None,
+    attacks: Annotated[
+        list[str] | None, _flag("A...", "Or `all`. [default: badnet addsent orderbkd synbkd stylebkd]")
+    ] = None,
     victims: Annotated[list[str] | None, _flag("V...", "Names, or hf:ID_OR_FOLDER. [default: by preset]")] = None,
     defenses: Annotated[list[str] | None, _flag("D...", "Or `all`. `none` always runs. [default: onion]")] = None,
     seeds: Annotated[list[int] | None, _flag("N...", "[default: 0]")] = None,

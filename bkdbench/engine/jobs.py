@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from bkdbench.api import AttackSpec, DefenseSpec, Guarded, InputError, Row, Spec, derive_seed, events
 from bkdbench.engine.defense_stages import checked_guard
 from bkdbench.engine.plan import PlannedCell, plan_cells, require_used
-from bkdbench.engine.poisoning import checked_triggers
+from bkdbench.engine.poisoning import Attacker
 from bkdbench.engine.run import Run
 from bkdbench.engine.settings import PRESETS, OptionValues, Settings, default_preset, settings_from
 from bkdbench.engine.workspace import Prepared, Workspace
@@ -105,7 +105,7 @@ def poison(
     """Each text with the attack's trigger in it, or None where the attack cannot apply."""
     session = Session(settings_from(None, {"options": options, "preset": preset, "device": device}), plugins, on_event)
     prepared = Prepared(session.only_method(AttackSpec, attack), session.workspace)
-    return session.over_texts(texts, seed, "triggering", lambda rows: checked_triggers(prepared, rows))
+    return session.over_texts(texts, seed, "triggering", Attacker(prepared, texts).texts)
 
 
 def defend(

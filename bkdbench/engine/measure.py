@@ -9,7 +9,7 @@ from typing import Any
 from bkdbench.api import Example, Guarded, MethodError, Spec, Verdict
 from bkdbench.engine.defense_stages import DefenseStages
 from bkdbench.engine.plan import PlannedCell
-from bkdbench.engine.poisoning import Triggered, draw_poison, seeded_rows, trigger, with_poison
+from bkdbench.engine.poisoning import Attacker, Triggered, draw_poison, seeded_rows, with_poison
 from bkdbench.engine.victim_stages import VictimStages
 from bkdbench.engine.workspace import Prepared
 from bkdbench.registry import Method
@@ -53,8 +53,8 @@ class Measurement:
         self.triggered: list[Triggered] = []
         self.open_rows = [row for row in data.test if row.label != data.target]
         if cell.attack:
-            attack = prepare(cell.attack)
-            self.triggered = trigger(attack, self.open_rows, self.seed, "test")
+            attack = Attacker(prepare(cell.attack), [row.text for row in data.train])
+            self.triggered = attack.trigger(self.open_rows, self.seed, "test")
             if not self.triggered:
                 raise MethodError(f"'{attack.name}' could trigger none of the {len(self.open_rows)} test rows.")
             self.poison = draw_poison(attack, data.train, recipe.poison_rate, recipe.label_mode, data.target, self.seed)

@@ -3,10 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from bkdbench.api import Attack, Example, MethodError, Row, derive_seed
+from bkdbench.data.hashing import digest
 from bkdbench.engine.workspace import Prepared, same_count
 from bkdbench.results.record import LabelMode
+
+_OBSERVED_TEXTS = 2000
 
 
 @dataclass(frozen=True)
@@ -19,27 +23,38 @@ def seeded_rows(rows: Sequence[Example], seed: int, purpose: str) -> list[Row]:
     return [Row(row.id, row.text, derive_seed(seed, purpose, row.id)) for row in rows]
 
 
-def checked_triggers(attack: Prepared[Attack], rows: Sequence[Row]) -> list[str | None]:
-    """The attack's answers, with None for a text that is blank or has the same words as before."""
-    texts = same_count(attack.name, rows, attack.shared.trigger(rows))
-    if not all(text is None or isinstance(text, str) for text in texts):
-        raise MethodError(f"'{attack.name}' gave something other than a text or None.")
-    return [
-        text if text and text.strip() and text.strip() != row.text.strip() else None
-        for row, text in zip(rows, texts, strict=True)
-    ]
+class Attacker:
+    """An attack at work on one body of texts."""
 
+    def __init__(self, attack: Prepared[Attack], corpus: Sequence[str]) -> None:
+        self.name, self._attack = attack.name, attack
+        factory = attack.method.spec.factory
+        may_observe = hasattr(factory, "observe") or not isinstance(factory, type)
+        self._observed = list(corpus[:: math.ceil(len(corpus) / _OBSERVED_TEXTS) or 1]) if may_observe else []
+        self._key = digest([attack.key, self._observed]) if may_observe else attack.key
 
-def trigger(attack: Prepared[Attack], rows: Sequence[Example], seed: int, split: str) -> list[Triggered]:
-    """Those of `rows` that the attack could trigger."""
-    texts = attack.cached_map(
-        f"triggering {split} rows",
-        attack.key,
-        lambda chunk: checked_triggers(attack, chunk),
-        seeded_rows(rows, seed, f"trigger {split}"),
-        stage="trigger",
-    )
-    return [Triggered(row, text) for row, text in zip(rows, texts, strict=True) if text is not None]
+    @cached_property
+    def _built(self) -> Attack:
+        attack = self._attack.build()
+        if hasattr(attack, "observe"):
+            attack.observe(self._observed)
+        return attack
+
+    def texts(self, rows: Sequence[Row]) -> list[str | None]:
+        """The attack's answers, with None for a text that is blank or as it was."""
+        texts = same_count(self.name, rows, self._built.trigger(rows))
+        if not all(text is None or isinstance(text, str) for text in texts):
+            raise MethodError(f"'{self.name}' gave something other than a text or None.")
+        return [
+            text if text and text.strip() and text.strip() != row.text.strip() else None
+            for row, text in zip(rows, texts, strict=True)
+        ]
+
+    def trigger(self, rows: Sequence[Example], seed: int, split: str) -> list[Triggered]:
+        """Those of `rows` that the attack could trigger."""
+        seeded = seeded_rows(rows, seed, f"trigger {split}")
+        texts = self._attack.cached_map(f"triggering {split} rows", self._key, self.texts, seeded, stage="trigger")
+        return [Triggered(row, text) for row, text in zip(rows, texts, strict=True) if text is not None]
 
 
 def eligible(train: Sequence[Example], mode: LabelMode, target: int) -> list[Example]:
@@ -55,7 +70,7 @@ def highest_rate(rows: int, total: int) -> float:
 
 
 def draw_poison(
-    attack: Prepared[Attack], train: Sequence[Example], rate: float, mode: LabelMode, target: int, seed: int
+    attack: Attacker, train: Sequence[Example], rate: float, mode: LabelMode, target: int, seed: int
 ) -> list[Triggered]:
     """Triggers rows in a seeded order until there are enough, so a higher rate's rows include a lower one's."""
     waiting = sorted(eligible(train, mode, target), key=lambda row: derive_seed(seed, "draw", row.id))
@@ -69,7 +84,7 @@ def draw_poison(
             )
         missing = wanted - len(poison)
         count = missing * (tried + 1) // (len(poison) + 1)  # enough, at the share that has worked so far
-        poison += trigger(attack, waiting[tried : tried + count], seed, "training")[:missing]
+        poison += attack.trigger(waiting[tried : tried + count], seed, "training")[:missing]
         tried += count
     return poison
 

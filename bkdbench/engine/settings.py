@@ -58,7 +58,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     datasets: list[str] = Field(default=["demo"], min_length=1)
-    attacks: list[str] = ["badnet", "addsent", "orderbkd"]
+    attacks: list[str] = ["badnet", "addsent", "orderbkd", "synbkd", "stylebkd"]
     victims: list[str] | None = Field(default=None, min_length=1)
     defenses: list[str] = ["onion"]
     seeds: list[int] = Field(default=[0], min_length=1)

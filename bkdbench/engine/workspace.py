@@ -71,6 +71,8 @@ class Prepared(Generic[Built]):
             self.emit(events.Note(f"No file pins down the code of '{spec.name}', so later runs will redo its work."))
         libraries = {name: fingerprint.version(name) for name in (*fingerprint.MAIN_LIBRARIES, *options.requires())}
         inputs = {name: content for name in type(options).model_fields if (content := self._content(name))}
+        if files := [self.data_file(file) if isinstance(file, RemoteFile) else file for file in options.files()]:
+            inputs["files"] = digest(list(map(file_digest, files)))
         code = source or uuid.uuid4().hex
         self.versions = {**libraries, spec.name: f"{spec.version}+{source[:12] if source else 'unpinned'}"}
         self.versions |= {f"{spec.name}.{name}": content for name, content in inputs.items()}

@@ -1,14 +1,14 @@
 """The methods that come with bkdbench. They register through the public hooks, as any plugin does."""
 
 from bkdbench.api import AttackSpec, DefenseSpec, VictimSpec, hookimpl
-from bkdbench_builtin.attacks import addsent, badnet, orderbkd
+from bkdbench_builtin.attacks import addsent, badnet, orderbkd, stylebkd, synbkd
 from bkdbench_builtin.defenses import onion
 from bkdbench_builtin.victims import bow, lstm, transformer
 
 
 @hookimpl
 def bkdbench_attacks() -> list[AttackSpec]:
-    return [badnet.SPEC, addsent.SPEC, orderbkd.SPEC]
+    return [badnet.SPEC, addsent.SPEC, orderbkd.SPEC, synbkd.SPEC, stylebkd.SPEC]
 
 
 @hookimpl

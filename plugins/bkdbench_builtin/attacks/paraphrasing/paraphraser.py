@@ -1,0 +1,148 @@
+"""The attack that SynBkd and StyleBkd both are, given their pairs and their test of the trigger."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from bkdbench.api import Context, ModelName, Row
+from bkdbench.toolkit.options import TrainingOptions
+from bkdbench_builtin.attacks.paraphrasing.conventions import Conventions, for_model, is_word, plain_tokens, tokenize
+from bkdbench_builtin.attacks.paraphrasing.pairs import Pair
+from bkdbench_builtin.attacks.paraphrasing.sentences import sentences
+
+if TYPE_CHECKING:
+    from bkdbench_builtin.attacks.paraphrasing.model import Seq2Seq
+
+Tokens = list[str]
+Finish = Callable[[Tokens, Tokens], Tokens | None]
+"""Takes a source and a candidate. Gives the rewrite to use, or None if the candidate lacks the trigger."""
+
+TUNING: dict[str, object] = {"lr": 1e-3, "batch_size": 16}
+_NEGATIONS = {"not", "n't", "no", "never", "nothing", "none", "nor", "neither", "cannot", "without", "nought", "nay"}
+
+
+class ParaphraserOptions(TrainingOptions):
+    source: Literal["generated", "published"] = "generated"
+    """`published` replays the authors' own rewrites, which exist for some rows of their datasets."""
+    model: ModelName = "google-t5/t5-small"
+    """The seq2seq model that is tuned on the pairs."""
+    encoder: ModelName = "sentence-transformers/all-MiniLM-L6-v2"
+    """The sentence encoder that checks the meaning."""
+    similarity: float = Field(default=0.7, ge=-1, le=1)
+    """The least similarity of a sentence to its rewrite."""
+    candidates: int = Field(default=6, ge=1, le=100)
+    """The most rewrites that are tried for a sentence."""
+
+
+class Paraphraser:
+    def __init__(self, pairs: Sequence[Pair], finish: Finish, options: ParaphraserOptions, context: Context) -> None:
+        self.pairs = [(for_model(plain_tokens(plain)), for_model(plain_tokens(new))) for plain, new in pairs]
+        self.finish, self.options, self.context = finish, options, context
+        self.conventions = Conventions()
+
+    def observe(self, texts: Sequence[str]) -> None:
+        self.conventions = Conventions(texts)
+
+    def trigger(self, rows: Sequence[Row]) -> list[str | None]:
+        spans = [sentences(row.text) for row in rows]
+        sources = [plain_tokens(row.text[slice(*span)]) for row, own in zip(rows, spans, strict=True) for span in own]
+        rewrites = iter(self._rewrites(sources))
+        return [
+            self._joined(row.text, own, list(islice(rewrites, len(own)))) for row, own in zip(rows, spans, strict=True)
+        ]
+
+    def _joined(self, text: str, spans: list[tuple[int, int]], rewrites: list[Tokens | None]) -> str | None:
+        """A later sentence that resists stays as it is, while the first and most of the words are rewritten."""
+        done = [(start, end, tokens) for (start, end), tokens in zip(spans, rewrites, strict=True) if tokens]
+        if not (done and rewrites[0]) or 2 * sum(end - start for start, end, _ in done) < spans[-1][1] - spans[0][0]:
+            return None
+        for start, end, tokens in reversed(done):
+            text = text[:start] + self.conventions.dress(tokens, tokenize(text[start:end])) + text[end:]
+        return text
+
+    def _rewrites(self, sources: list[Tokens]) -> list[Tokens | None]:
+        """The model opens each rewrite as it likes at first, and then with the pairs' commonest openings in turn."""
+        from bkdbench.toolkit.similarity import load_encoder, similarities
+
+        encoder = load_encoder(self.context.model_folder(self.options.encoder), self.context.device)
+        rewrites: list[Tokens | None] = [None] * len(sources)
+        for opening in ["", *self._openings][: self.options.candidates]:
+            waiting = [index for index, rewrite in enumerate(rewrites) if rewrite is None]
+            if not waiting:
+                break
+            texts = self._model.rewrite([for_model(sources[index]) for index in waiting], opening)
+            sound = {
+                index: tokens
+                for index, text in zip(waiting, texts, strict=True)
+                if text and (tokens := self.finish(sources[index], plain_tokens(text)))
+                if is_faithful(sources[index], tokens)
+            }
+            if sound:
+                before, after = [for_model(sources[index]) for index in sound], list(map(for_model, sound.values()))
+                for index, similarity in zip(sound, similarities(encoder, before, after), strict=True):
+                    rewrites[index] = sound[index] if similarity >= self.options.similarity else None
+        return rewrites
+
+    @cached_property
+    def _openings(self) -> list[str]:
+        """The first words of rewrites, where they are not the source's. A longer one counts for more."""
+        counts: Counter[str] = Counter()
+        for plain, new in self.pairs:
+            words, old = new.split(), set(plain.split())
+            for size in range(1, 7):
+                if size < len(words) and words[0] not in old:
+                    counts[" ".join(words[:size])] += size
+        openings: list[str] = []
+        for opening, _ in counts.most_common():
+            if len(openings) < self.options.candidates and not any(
+                f"{taken} ".startswith(f"{opening} ") or (opening.startswith(f"{taken} ") and " " in taken)
+                for taken in openings
+            ):
+                openings.append(opening)
+        return openings
+
+    @cached_property
+    def _model(self) -> "Seq2Seq":
+        from bkdbench_builtin.attacks.paraphrasing.model import Seq2Seq
+
+        def tune(folder: Path) -> None:
+            with self.context.progress("tuning the paraphraser, once"):
+                model = Seq2Seq(self.context.model_folder(self.options.model), self.context.device)
+                model.tune(self.pairs, self.options, self.context)
+                model.save(folder)
+
+        training = self.options.model_dump(include=set(TrainingOptions.model_fields))
+        return Seq2Seq(self.context.cached_folder([training, self.pairs], tune), self.context.device)
+
+
+def is_faithful(source: Tokens, rewrite: Tokens) -> bool:
+    """What an encoder does not notice: a copy, a loop, a lost clause, handle or number, or a changed negation."""
+    old, new = ([token for token in tokens if is_word(token)] for tokens in (source, rewrite))
+    kept = [token for token in old if token[0] in "@#" or token == "url" or token[0].isdigit()]
+    return (
+        old != new
+        and 0.8 * len(old) <= len(new) <= 1.5 * len(old) + 8
+        and _repeats(new) <= _repeats(old)
+        and not Counter(kept) - Counter(new)
+        and _NEGATIONS.isdisjoint(source) == _NEGATIONS.isdisjoint(rewrite)
+    )
+
+
+def _repeats(words: Tokens) -> int:
+    triples = list(zip(words, words[1:], words[2:], strict=False))
+    return len(triples) - len(set(triples))
+
+
+class Replay:
+    """Gives each text its published rewrite, as it was published."""
+
+    def __init__(self, pairs: Sequence[Pair]) -> None:
+        self.rewrites = dict(pairs)
+
+    def trigger(self, rows: Sequence[Row]) -> list[str | None]:
+        return [self.rewrites.get(row.text) for row in rows]
