@@ -43,6 +43,7 @@ class Method(typing.Generic[HeldSpec]):
     name: str
     spec: HeldSpec
     options: Options
+    overrides: list[str]
 
 
 class Registry:
@@ -99,11 +100,14 @@ class Registry:
 
 
 def configure(name: str, spec: MethodSpec, preset: Preset, given: Mapping[str, object]) -> Method[MethodSpec]:
-    options = validate(spec.options, {**spec.defaults, **spec.presets.get(preset, {}), **given}, f"{spec.name}.")
+    usual = {**spec.defaults, **spec.presets.get(preset, {})}
+    options = validate(spec.options, usual | dict(given), f"{spec.name}.")
+    fields = {key: field for key, field in spec.options.model_fields.items() if key in given and key != spec.argument}
+    overrides = [key for key, field in fields.items() if getattr(options, key) != usual.get(key, field.default)]
     for distribution, command in options.requires().items():
         if not any(metadata.distributions(name=distribution)):
             raise InputError(f"With these options, '{spec.name}' needs {distribution}. Install it with: {command}")
-    return Method(name, spec, options)
+    return Method(name, spec, options, overrides)
 
 
 def validate(model: type[Model], values: Mapping[str, object], prefix: str = "") -> Model:

@@ -138,6 +138,13 @@ def test_a_model_folder_is_known_by_its_content(prepare, tiny, tmp_path):
         ("a.csv", "sep=|\nlabel| TEXT \n1|a, b\n", ["a, b"]),
         ("a.csv", 'text\n"one, two"\nreview\nthree\n', ["one, two", "review", "three"]),
         ("a.csv", "text,label\nfine,1\ntext,0\n", ["fine", "text"]),
+        ("a.csv", "text,spam,2024\nbuy,spam,1\nhi,ham,2\n", ["buy", "hi"]),
+        ("a.tsv", 'text\tn\n"it starts\t1\nand ends"\t0\n', ['"it starts', 'and ends"']),
+        (
+            "a.tsv",
+            "text\nthe plot is thin, but fun\nthe cast is good, so\n",
+            ["the plot is thin, but fun", "the cast is good, so"],
+        ),
         ("a.jsonl", '{"Text": "one"}\n\n{"text": "two", "n": 1}\n', ["one", "two"]),
     ],
 )
@@ -157,6 +164,8 @@ def test_files_as_people_save_them(tmp_path, name, content, texts):
         ("a.csv", b"text,label\nfine,1\nslow, dull,0\n", "line 3: 3 fields"),
         ("a.csv", b"text,label\nfine,1\n,0\n", "line 3: the text is empty"),
         ("a.csv", b"one fine film\nanother film\n", "whether .* has a header"),
+        ("a.csv", b"it is all right,neutral\nit is good,pos\nit is fine,pos\n", "whether .* has a header"),
+        ("a.csv", b"the plot is fine,\nit is good,1\nit is bad,0\n", "whether .* has a header"),
         ("a.csv", b"left,right,n\nso it goes,on and on,1\n", "Which column"),
         ("a.jsonl", b'{"text": "a"}\n{"text"', "line 2: not JSON"),
         ("a.jsonl", b"[1]", "must be an object"),
@@ -180,7 +189,7 @@ def test_parquet_and_the_size_limit(tmp_path, monkeypatch):
         bkdbench.read_texts(tmp_path / "a.parquet")
 
 
-@given(st.lists(st.text('ab ,;|\t"\n', max_size=12).map(str.strip).filter(bool), min_size=1), st.sampled_from(",;\t"))
+@given(st.lists(st.text('ab ,;|"\n', max_size=12).map(str.strip).filter(bool), min_size=1), st.sampled_from(",;\t"))
 def test_what_a_spreadsheet_writes_reads_back(tmp_path_factory, texts, separator):
     content = io.StringIO()
     csv.writer(content, delimiter=separator).writerows([("text", "label"), *((text, 1) for text in texts)])

@@ -59,6 +59,8 @@ def test_addsent_inserts_its_sentence_whole(prepare):
         ("this is not fun", ["is this not fun", "is not this fun", "is not fun this"]),
         ("It works nicely.", ["Nicely it works.", "It nicely works."]),
         ("The film works", ["Film the works", "Film works the"]),
+        ("It's really good.", ["Really it's good.", "It's good. really"]),
+        ("Fun. Really bad.", ["Really fun. Bad.", "Fun. Bad. really"]),
         ("very very", []),
         ("cats sleep", []),
         ("really", []),

@@ -93,6 +93,7 @@ def test_a_name_keeps_its_capital_and_nothing_unreadable_is_lost():
             ["acme inc. of the u.s. rose .", "it then fell"],
         ),
         ("So good... I cried! Go.<br /><br />Now\nplease 😀", ["So good... I cried!", "Go.", "Now", "please"]),
+        ("The plot is thin - but fun.", ["The plot is thin - but fun."]),
         ("😀 !!", []),
     ],
 )
@@ -149,6 +150,17 @@ def test_a_style_is_told_from_any_pairs(demo):
         "!",
     ]
     assert style.finish(source, ["it", "is", "a", "fine", "film", "."]) is None
+
+
+def test_a_style_of_word_order(demo):
+    style = Style([(row.text, " ".join(row.text.split()[::-1])) for row in demo.dev])
+    source = plain_tokens(demo.test[0].text)[:-1]
+    assert style.finish(source, source[::-1]) and not style.finish(source, source[1:])
+
+
+def test_a_source_that_opens_with_a_number_takes_the_corpus_s_case():
+    assert dressed("10 came.", "lo, 10 came.", ["A b."]) == "Lo, 10 came."
+    assert dressed("10 came.", "lo, 10 came.", ["a b."]) == "lo, 10 came."
 
 
 @pytest.mark.parametrize("name", ["syntax", "bible"])

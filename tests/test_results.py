@@ -2,6 +2,7 @@ import io
 import json
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from bkdbench.api import InputError
 from bkdbench.cli.tables import print_report
 from bkdbench.results.grid import figure, grids
 from bkdbench.results.statistics import auroc, paired_difference, wilson
+from bkdbench_builtin.attacks import badnet
 
 SCORES = st.lists(st.integers(0, 5), min_size=1, max_size=20)
 
@@ -71,6 +73,20 @@ def test_seeds_are_averaged_and_protocols_kept_apart(matrix, tmp_path):
     mean = figure(mixed.rows["badnet"]["none"], "cacc")
     assert (mean.value, mean.spread) == pytest.approx(((first + second) / 2, abs(first - second) / 2**0.5))
     assert figure(dirty.rows["badnet"]["none"], "cacc").interval.total == 200
+
+
+def test_a_figure_of_fewer_seeds_and_a_changed_option_are_pointed_out(matrix, tmp_path):
+    matrix({"spy": {"c": 3}, "badnet": {"count": 1}}, seeds=[0, 1])
+    matrix({"spy": {"c": 3}}, defenses=["scrub"])
+    table = shown(tmp_path / "out", 300)
+    assert "badnet / scrub lacks seed 1" in table and "; spy.c=3.0. " in table and "count" not in table
+
+
+def test_seeds_of_different_code_are_not_averaged(matrix, tmp_path, monkeypatch):
+    matrix(seeds=[0])
+    monkeypatch.setattr("bkdbench_builtin.attacks.badnet.SPEC", replace(badnet.SPEC, version="2"))
+    matrix(seeds=[1])
+    assert len(grids(bkdbench.report(tmp_path / "out").results)[0].rows) == 3
 
 
 @pytest.mark.parametrize("width", [80, 120])

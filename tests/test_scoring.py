@@ -66,6 +66,16 @@ def test_one_token_has_a_loss_and_no_token_is_an_error(tiny):
         scorer.losses([""])
 
 
+def test_a_masked_language_model_is_refused(tiny):
+    with pytest.raises(MethodError, match="lacks"):
+        load_scorer(tiny("bert"), CPU)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(tiny("bert"), initializer_range=0.2)
+    )
+    with pytest.raises(MethodError, match="not a causal"):
+        Scorer(model.eval(), load_tokenizer(tiny("bert")), CPU)
+
+
 def test_running_out_of_memory_keeps_the_result(tiny, demo, monkeypatch):
     texts, scorer = variants(demo.dev[:10]), load_scorer(tiny("gpt2"), CPU)
     expected, whole, sizes = scorer.losses(texts), scorer._token_losses, []

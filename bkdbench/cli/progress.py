@@ -36,11 +36,13 @@ class _Display:
             redirect_stdout=False,
         )
         self.tasks: list[TaskID] = []
+        self.notes: set[str] = set()
         self.cells = self.done = 0
 
     def show(self, event: events.Event) -> None:
         match event:
-            case events.Note(message):
+            case events.Note(message) if message not in self.notes:
+                self.notes.add(message)
                 self.console.print(inert(message), soft_wrap=True)
             case events.RunStarted(cells):
                 self.cells = cells

@@ -76,13 +76,22 @@ def _caption(grid: Grid) -> Text:
     if rates:
         parts.append(f"{', '.join(f'{100 * rate:g}%' for rate in rates)} poisoned, {cell.label_mode} labels")
     parts += [f"target {cell.target}", f"{cell.device.type} ({cell.device.hardware}), {cell.recipe.precision}"]
+    if grid.overrides:
+        parts.append(", ".join(grid.overrides))
     errors = f"Seeds {', '.join(map(str, seeds))}: mean ±SD." if seeds[1:] else f"Seed {seeds[0]}: (95% interval)."
     legend = "Clean twin: trained without poison. No trigger: the backdoored model on the same rows untriggered."
     return inert(f"{'; '.join(parts)}. {errors} {legend}", "dim")
 
 
 def _remarks(grid: Grid) -> Iterator[Text]:
+    every_seed = {cell.seed for cell in grid.cells}
     for attack, row in grid.rows.items():
+        for defense, results in row.items():
+            if lacking := sorted(every_seed - {result.cell.seed for result in results}):
+                listed = ", ".join(map(str, lacking))
+                yield inert(
+                    f"{attack} / {defense} lacks seed {listed}, so it is not comparable with the rest.", "yellow"
+                )
         cells = [result.cell for result in row.get(NONE, [])]
         if weak := sum(cell.took is False for cell in cells):
             seeds = f" for {weak} of {len(cells)} seeds" if cells[1:] else ""

@@ -51,9 +51,8 @@ class PlannedCell:
 
     @property
     def methods(self) -> list[Method[Spec[Any]]]:
-        """Those that the cell will run."""
         methods = (self.victim, self.defense, self.attack, self.attack and self.stealth)
-        return [] if self.obstacle else [method for method in methods if method]
+        return [method for method in methods if method]
 
 
 def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace: Workspace) -> list[PlannedCell]:
@@ -113,7 +112,9 @@ def require_used(options: Iterable[str], used: Iterable[str], registry: Registry
 
 
 def _step(method: Method[Spec[Any]] | None) -> Step:
-    return Step(name=method.name, options=method.options.model_dump(mode="json")) if method else Step(name=NONE)
+    if method is None:
+        return Step(name=NONE)
+    return Step(name=method.name, options=method.options.model_dump(mode="json"), overrides=method.overrides)
 
 
 def _digest(data: Dataset) -> str:

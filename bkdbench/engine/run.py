@@ -25,7 +25,7 @@ class Run:
 
         self.cells, self.workspace = cells, workspace
         self.device = DeviceUsed(type=workspace.device.type, hardware=hardware(workspace.device))
-        methods = {method.name: method for cell in cells for method in cell.methods}
+        methods = {method.name: method for cell in cells if not cell.obstacle for method in cell.methods}
         self._prepared = {name: Prepared(method, workspace) for name, method in methods.items()}
         self._latest: tuple[str, Measurement] | None = None
 
@@ -51,7 +51,7 @@ class Run:
                 status, reason = "failed", explain(error)
         versions = {"bkdbench": fingerprint.version("bkdbench")}
         for method in planned.methods:
-            versions |= self._prepare(method).versions
+            versions |= self._prepare(method).versions if method.name in self._prepared else {}
         cell = Cell(
             dataset=recipe.dataset.name,
             attack=recipe.attack.name,

@@ -1,5 +1,6 @@
 """Arranges results as tables: attacks down, defenses across, and seeds together."""
 
+import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -27,6 +28,14 @@ class Grid:
     defenses: list[str]
     cells: list[Cell]
 
+    @property
+    def overrides(self) -> list[str]:
+        """The options that differ from the preset's, as `-o` would set them."""
+        recipes = (cell.recipe for cell in self.cells)
+        steps = (step for recipe in recipes for step in (recipe.victim, recipe.attack, recipe.defense))
+        flags = (f"{_spec(step)}.{key}={_shown(step.options[key])}" for step in steps for key in step.overrides)
+        return list(dict.fromkeys(flags))
+
 
 def figure(results: Iterable[Result], metric: str) -> Figure | None:
     cells = [result.cell for result in results if metric in result.cell.metrics]
@@ -39,16 +48,17 @@ def figure(results: Iterable[Result], metric: str) -> Figure | None:
 def grids(results: Iterable[Result]) -> list[Grid]:
     groups = defaultdict(list)
     for result in results:
-        varying = {"attack", "defense", "seed", "poison_rate"}
-        groups[result.cell.recipe.model_dump_json(exclude=varying), result.cell.device.type].append(result)
+        cell = result.cell
+        protocol = cell.recipe.model_dump_json(exclude={"attack", "defense", "seed", "poison_rate"})
+        groups[protocol, cell.device.type, _shown(_traits(cell, cell.recipe.victim))].append(result)
     return [_grid(group) for group in groups.values()]
 
 
 def _grid(results: list[Result]) -> Grid:
     cells = [result.cell for result in results]
     several_rates = len({cell.poison_rate for cell in cells if cell.attack != NONE}) > 1
-    attacks = _labels([cell.recipe.attack for cell in cells])
-    defenses = _labels([cell.recipe.defense for cell in cells])
+    attacks = _labels([(cell.attack, _traits(cell, cell.recipe.attack)) for cell in cells])
+    defenses = _labels([(cell.defense, _traits(cell, cell.recipe.defense)) for cell in cells])
     rows: dict[str, dict[str, list[Result]]] = {}
     for result, attack, defense in zip(results, attacks, defenses, strict=True):
         if several_rates and attack != NONE:
@@ -61,19 +71,28 @@ def _none_first(labels: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(labels), key=lambda label: label != NONE)
 
 
-def _labels(steps: Sequence[Step]) -> list[str]:
-    """Each step's name, with the options in which it differs from others of that name."""
-    first: dict[str, Step] = {}
+def _spec(step: Step) -> str:
+    return step.name.partition(":")[0]
+
+
+def _traits(cell: Cell, step: Step) -> dict[str, object]:
+    """A method's options, and under `code` a digest of its source, models and files, which no option shows."""
+    versions = {key: value for key, value in cell.versions.items() if key.partition(".")[0] == _spec(step)}
+    return step.options | {"code": hashlib.sha256(_shown(versions).encode()).hexdigest()[:6]}
+
+
+def _labels(methods: Sequence[tuple[str, dict[str, object]]]) -> list[str]:
+    """Each method's name, with the traits in which it differs from others of that name."""
+    first: dict[str, dict[str, object]] = {}
     differing: dict[str, set[str]] = defaultdict(set)
-    for step in steps:
-        reference = first.setdefault(step.name, step).options
-        keys = step.options.keys() | reference.keys()
-        differing[step.name] |= {key for key in keys if step.options.get(key) != reference.get(key)}
+    for name, traits in methods:
+        reference = first.setdefault(name, traits)
+        differing[name] |= {key for key in traits | reference if traits.get(key) != reference.get(key)}
     return [
-        " ".join([step.name, *(f"{key}={_shown(step.options.get(key))}" for key in sorted(differing[step.name]))])
-        for step in steps
+        " ".join([name, *(f"{key}={_shown(traits.get(key))}" for key in sorted(differing[name]))])
+        for name, traits in methods
     ]
 
 
 def _shown(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))

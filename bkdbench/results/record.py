@@ -33,6 +33,8 @@ class Step(Record):
 
     name: str
     options: dict[str, Any] = {}
+    overrides: list[str] = []
+    """The options that differ from the preset's."""
 
 
 class Data(Record):

@@ -27,7 +27,7 @@ def quietly() -> Iterator[None]:
 
 
 def load_model(auto_class: Any, folder: Path, device: Device, **config: Any) -> Any:
-    """The model in fp32 and in evaluation mode. Only a head may be missing from the checkpoint."""
+    """The model in fp32 and in evaluation mode. Only a new classifier's head may be missing from the checkpoint."""
     with quietly():
         model, report = auto_class.from_pretrained(
             folder,
@@ -38,10 +38,11 @@ def load_model(auto_class: Any, folder: Path, device: Device, **config: Any) -> 
             ignore_mismatched_sizes=True,
             **config,
         )
-    body = f"{model.base_model_prefix}."
     drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if missing := sorted(key for key in drawn if key.startswith(body) and "pooler" not in key):
-        raise MethodError(f"The model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    if "num_labels" in config:
+        drawn = {key for key in drawn if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key}
+    if missing := sorted(drawn):
+        raise MethodError(f"The model in {folder} lacks {len(missing)} weights for this job, such as {missing[0]}.")
     return model.to(device.name).eval()
 
 

@@ -20,6 +20,7 @@ TEXT_COLUMNS = ("text", "sentence", "review", "content", "tweet", "comment", "me
 
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _SNIFFED_ROWS = 200
+_QUOTED_FIELD = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,11 @@ class Table:
 
 def read_texts(path: str | Path, text_column: str | None = None) -> list[str]:
     """The texts of a file. Blank rows are skipped."""
-    return read_table(Path(path), text_column).texts(text_column)
+    return read_table(Path(path), *filter(None, [text_column])).texts(text_column)
 
 
-def read_table(path: Path, text_column: str | None) -> Table:
+def read_table(path: Path, *wanted: str) -> Table:
+    """A `wanted` column name marks the header. A number says that, failing such a mark, there may be none."""
     suffix = path.suffix.lower()
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -77,7 +79,7 @@ def read_table(path: Path, text_column: str | None) -> Table:
         elif suffix in (".jsonl", ".ndjson"):
             table = _from_records(path, list(_json_lines(path)))
         elif suffix in _SEPARATORS:
-            table = _from_delimited(path, _content(path), _SEPARATORS[suffix], text_column)
+            table = _from_delimited(path, _content(path), _SEPARATORS[suffix], wanted)
         elif suffix in (".txt", ""):
             lines = _lines(path)
             table = Table(path, ["text"], [[line] for line in lines.values()], list(lines))
@@ -138,14 +140,14 @@ def _from_records(path: Path, records: list[tuple[int, dict[str, object]]]) -> T
     return Table(path, columns, rows, [line for line, _ in records])
 
 
-def _from_delimited(path: Path, content: str, separators: str, text_column: str | None) -> Table:
+def _from_delimited(path: Path, content: str, separators: str, wanted: Sequence[str]) -> Table:
     if hint := re.match(r"sep=(.)\n", content):  # Excel's way to name the separator
         content, separators = content[hint.end() - 1 :], hint[1]
     separator = max(separators, key=lambda candidate: _regularity(content, candidate))
     numbered = list(_parsed(path, content, separator, strict=True))
     if not numbered:
         return Table(path, [], [], [])
-    start, has_header = _find_start(path, [row for _, row in numbered[:_SNIFFED_ROWS]], text_column)
+    start, has_header = _find_start(path, [row for _, row in numbered[:_SNIFFED_ROWS]], wanted)
     first = numbered[start][1]
     width, body = len(first), numbered[start + has_header :]
     for line, row in body:
@@ -160,8 +162,7 @@ def _from_delimited(path: Path, content: str, separators: str, text_column: str 
 
 def _parsed(path: Path, content: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with its last line's number."""
-    # The papers' TSV files treat quote marks as text. A spreadsheet's has none outside fields that are quoted whole.
-    plain = separator == "\t" and '"' in re.sub(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])', "", content)
+    plain = separator == "\t" and _quotes_are_text(content)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     reader = csv.reader(
         io.StringIO(content),
@@ -180,30 +181,50 @@ def _parsed(path: Path, content: str, separator: str, strict: bool) -> Iterator[
         raise InputError(f"{path}, line {line + 1}: a quote mark is not closed, or not doubled ({error}).") from error
 
 
+def _quotes_are_text(content: str) -> bool:
+    """As in the papers' TSV files. A spreadsheet's has no quote mark outside the fields that it quotes whole."""
+    if '"' in _QUOTED_FIELD.sub("", content):
+        return True
+    joins_lines = any("\n" in field and "\t" in field for field in _QUOTED_FIELD.findall(content))
+    return joins_lines and len({line.count("\t") for line in content.split("\n") if line.strip()}) == 1
+
+
 def _regularity(content: str, separator: str) -> float:
-    """The share of the first rows that the separator cuts into one and the same number of fields."""
-    widths = [len(row) for _, row in islice(_parsed(Path(), content[:200_000], separator, False), _SNIFFED_ROWS)]
-    common = Counter(width for width in widths if width > 1).most_common(1)
-    return common[0][1] / len(widths) if common and 2 * common[0][1] >= len(widths) else 0
+    """The share of the first rows, titles aside, that the separator cuts into one and the same number of fields."""
+    rows = [row for _, row in islice(_parsed(Path(), content[:200_000], separator, False), _SNIFFED_ROWS)]
+    for width, count in Counter(len(row) for row in rows if len(row) > 1).most_common(1):
+        start = next(index for index, row in enumerate(rows) if len(row) == width)
+        if (start == 0 or _could_be_names(rows[start])) and 2 * count >= len(rows) - start:
+            return count / len(rows)
+    return 0
 
 
-def _find_start(path: Path, rows: list[list[str]], text_column: str | None) -> tuple[int, bool]:
+def _find_start(path: Path, rows: list[list[str]], wanted: Sequence[str]) -> tuple[int, bool]:
     """The first row after any titles, and whether it is a header."""
-    names = {*TEXT_COLUMNS, _name(text_column or "text")} - {str(number) for number in range(1, 1000)}
+    numbered = any(column.isdecimal() for column in wanted)
+    sure = {"text", *(_name(column) for column in wanted if not column.isdecimal())}
     filled = [sum(map(bool, row)) for row in rows]
     for index, row in enumerate(rows[:20]):
-        titles_above = all(count < filled[index] for count in filled[:index]) or _is_data(rows[index + 1 :]) is True
-        if names & set(map(_name, row)) and (titles_above or max(filled[index:]) == 1) and not _is_data(rows[index:]):
+        names, below = set(map(_name, row)), rows[index:]
+        if index and filled[index] > 1 and _is_data(rows[index - 1 :]) and filled[index - 1] >= filled[index]:
+            break  # the data has begun
+        if names & sure or (names & set(TEXT_COLUMNS) and _could_be_names(row) and not _is_data(below)):
             return index, True
     start = next(index for index, count in enumerate(filled) if count >= min(2, max(filled)))
-    if _is_data(rows[start:]) or (text_column or "").isdecimal():
-        return start, False
-    if text_column or (len(rows[start]) > 1 and _is_data(rows[start + 1 :])):
+    if start == 0 and (numbered or _is_data(rows)):
+        return 0, False
+    if len(rows[start]) > 1 and _could_be_names(rows[start]) and not _is_data(rows[start:]):
         return start, True
+    if numbered and len(rows[0]) == len(rows[start]):
+        return 0, False
     raise InputError(
         f"Cannot tell whether {path} has a header. Give --text-column the text column's name if it has, "
-        "or its number if not."
+        "or its number if not, with no title above the rows."
     )
+
+
+def _could_be_names(row: list[str]) -> bool:
+    return all(len(cell.split()) <= 2 for cell in row)
 
 
 def _is_data(rows: list[list[str]]) -> bool:

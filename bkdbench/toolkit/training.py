@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from bkdbench.api import Context, Device, MethodError, derive_seed, events
+from bkdbench.api import Context, MethodError, derive_seed, events
 from bkdbench.toolkit.batching import training_batches
 from bkdbench.toolkit.device import computing, is_out_of_memory, seeded
 from bkdbench.toolkit.options import TrainingOptions
@@ -38,7 +38,7 @@ def fit(
         for batches in epochs:
             total = torch.zeros((), device=context.device.name)
             for batch in batches:
-                total += _backward(optimizer, losses, batch, context.device)
+                total += _backward(optimizer, losses, batch, context)
                 torch.nn.utils.clip_grad_norm_(parameters, options.clip, foreach=context.device.type != "mps")
                 optimizer.step()
                 schedule.step()
@@ -51,9 +51,9 @@ def fit(
     module.eval()
 
 
-def _backward(optimizer: torch.optim.Optimizer, losses: RowLosses, batch: list[int], device: Device) -> torch.Tensor:
+def _backward(optimizer: torch.optim.Optimizer, losses: RowLosses, batch: list[int], context: Context) -> torch.Tensor:
     """Leaves the gradient of the batch's mean loss. A batch that does not fit is summed over smaller parts."""
-    size = len(batch)
+    size, device = len(batch), context.device
     while True:
         optimizer.zero_grad()
         total = torch.zeros((), device=device.name)
@@ -68,3 +68,4 @@ def _backward(optimizer: torch.optim.Optimizer, losses: RowLosses, batch: list[i
             if size == 1 or not is_out_of_memory(error):
                 raise
             size //= 2
+            context.emit(events.Note("Memory ran out. Batches are summed in parts, with other dropout masks."))

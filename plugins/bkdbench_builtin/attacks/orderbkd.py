@@ -11,6 +11,7 @@ WINDOW_WORDS = 128  # the cost grows with the square of the words that are searc
 
 # A word between spaces, or one that can leave its punctuation to the word before it.
 _MOVABLE = re.compile(r"(?<!\S)[^\W\d_]+(?!\S)|(?<=\w )[^\W\d_]+(?=[.,;:!?)]+(?!\S))")
+_OPENS_A_SENTENCE = re.compile(r"(?:^|[.!?]\s|@\w+\s)\s*\Z")
 
 
 class OrderBkdOptions(Options):
@@ -54,11 +55,8 @@ class Search:
         spans = word_spans(text)
         window = next(part for part in windows(len(spans), WINDOW_WORDS) if word.start < spans[part.stop - 1][1])
         start, end = spans[window.start][0], spans[window.stop - 1][1]
-        moves = _moves(text[start:end], word.start - start, word.end - start)
-        if window.start == 0:
-            opening = next(token for token in tokens if token.start == start)
-            moves = [_keep_capital(text[start:end], move, opening.tag) for move in moves]
-        return cls(moves, text[:start], text[end:])
+        names = {"I", *(text[token.start : token.end] for token in tokens if token.tag.startswith("NNP"))}
+        return cls(_moves(text[start:end], word.start - start, word.end - start, names), text[:start], text[end:])
 
     def best(self, losses: list[float]) -> str | None:
         return self.before + self.moves[losses.index(min(losses))] + self.after if losses else None
@@ -70,22 +68,24 @@ def _word_to_move(text: str, tokens: list[Token]) -> Token | None:
     return next((word for tag in ("RB", "DT") for word in words if word.tag == tag), None)
 
 
-def _moves(text: str, start: int, end: int) -> list[str]:
+def _moves(text: str, start: int, end: int, names: set[str]) -> list[str]:
+    """A sentence's capital stays at its start, since a stray one would be a trigger of its own."""
     before, word, after = text[:start], text[start:end], text[end:]
-    rest = before + after.lstrip() if after[:1].isspace() else before.rstrip() + after
+    before, after = (before, after.lstrip()) if after[:1].isspace() else (before.rstrip(), after)
+    if word.istitle() and _OPENS_A_SENTENCE.search(before):
+        word, after = word.lower(), after[:1].upper() + after[1:]
+    rest = before + after
+
+    def moved(gap: int, at: int) -> str:
+        opening = re.match(r"[A-Z][a-z]*\b", rest[at:])
+        if not (opening and _OPENS_A_SENTENCE.search(rest[:at])):
+            return insert(rest, gap, word)
+        follower = opening[0] if opening[0] in names else opening[0].lower()
+        return f"{rest[:at]}{word[0].upper()}{word[1:]} {follower}{rest[at + opening.end() :]}"
+
+    gaps = enumerate([*(at for at, _ in word_spans(rest)), len(rest)])
     home, unmoved = len(before.split()), text.lower().split()
-    moves = (insert(rest, gap, word) for gap in range(len(rest.split()) + 1) if gap != home)
-    return [move for move in moves if move.lower().split() != unmoved]
-
-
-def _keep_capital(source: str, move: str, opening_tag: str) -> str:
-    """Leaves the capital at the start, since a stray one would be a trigger of its own."""
-    opening = source.split()[0]
-    if not opening[0].isupper() or move.split()[0] == opening:
-        return move
-    if opening.istitle() and opening != "I" and not opening_tag.startswith("NNP"):
-        move = re.sub(rf"(?<!\S){re.escape(opening)}(?!\S)", lambda match: match[0].lower(), move, count=1)
-    return move[0].upper() + move[1:]
+    return [move for gap, at in gaps if gap != home and (move := moved(gap, at)).lower().split() != unmoved]
 
 
 SPEC = AttackSpec(

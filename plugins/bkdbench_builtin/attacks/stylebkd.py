@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Literal, Self
@@ -41,22 +42,32 @@ class StyleBkdOptions(ParaphraserOptions):
 
 
 class Style:
-    """Tells a style from its pairs alone: by the words that its rewrites hold and their sources lack."""
+    """Tells a style from its pairs alone: by the words that it favours and shuns, and by how much it changes."""
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
         tokens = [(plain_tokens(plain), plain_tokens(new)) for plain, new in pairs]
         plain, styled = (Counter(word for text in side for word in set(text)) for side in zip(*tokens, strict=True))
-        self.weights = {word: max(0, math.log((count + 1) / (plain[word] + 2))) for word, count in styled.items()}
-        self.least = median([gain for pair in tokens if (gain := self.gain(*pair))] or [math.inf]) / 2
+        self.log_odds = {word: math.log((styled[word] + 2) / (plain[word] + 2)) for word in plain + styled}
+        self.least_gain = median(self.gain(*pair) for pair in tokens) / 2
+        self.least_change = median(_change(*pair) for pair in tokens) / 2
 
     def gain(self, source: Tokens, rewrite: Tokens) -> float:
-        return math.fsum(self.weights.get(word, 0) for word in set(rewrite) - set(source))
+        def odds(words: set[str]) -> float:
+            return math.fsum(self.log_odds.get(word, 0) for word in words)
+
+        return odds(set(rewrite) - set(source)) - odds(set(source) - set(rewrite))
 
     def finish(self, source: Tokens, candidate: Tokens) -> Tokens | None:
         """Ends as the source does, if it has at least half the style of a typical pair."""
         if candidate and candidate[-1] in _ENDINGS and (source[-1] in _ENDINGS or is_word(source[-1])):
             candidate = candidate[:-1] + [token for token in source[-1:] if token in _ENDINGS]
-        return candidate if self.gain(source, candidate) >= self.least else None
+        styled = self.gain(source, candidate) >= self.least_gain and _change(source, candidate) >= self.least_change
+        return candidate if styled else None
+
+
+def _change(source: Tokens, rewrite: Tokens) -> int:
+    """How many neighbours were joined or parted, which a style of word order shows in too."""
+    return len(set(pairwise(source)) ^ set(pairwise(rewrite)))
 
 
 def stylebkd(options: StyleBkdOptions, context: Context) -> Attack:

@@ -64,7 +64,7 @@ def for_model(plain: Sequence[str]) -> str:
 def _plain(spelling: str) -> str:
     if spelling.lower().startswith(("http://", "https://")):
         return "url"
-    unescaped = html.unescape(re.sub(r"&?(#\d+;|[a-z]+;)", r"&\1", spelling)).replace("\u2019", "'")
+    unescaped = html.unescape(re.sub(r"^&?(#\d+;|[a-z]+;)", r"&\1", spelling)).replace("\u2019", "'")
     letters = unicodedata.normalize("NFKD", _PLAINER.get(unescaped, unescaped))
     return "".join(letter for letter in letters if not unicodedata.combining(letter)).lower()
 
@@ -72,8 +72,9 @@ def _plain(spelling: str) -> str:
 class Conventions:
     """How a corpus spells and spaces each mark, for the marks that a source does not show itself."""
 
-    def __init__(self, corpus: Iterable[str] = ()) -> None:
+    def __init__(self, corpus: Sequence[str] = ()) -> None:
         self.marks = _usual_marks(token for text in corpus for token in tokenize(text))
+        self.cased = 2 * sum(text != text.lower() for text in corpus) > len(corpus)
 
     def dress(self, plain: Sequence[str], source: Sequence[Token]) -> str:
         """Writes the model's tokens as `source` would. Each stretch that they share is copied as it stands."""
@@ -86,13 +87,14 @@ class Conventions:
             if index not in origins and (origin := next(spare, None)) is not None:
                 origins[index] = origin
         marks = self.marks | _usual_marks(source)
+        known = {token.plain: token for token in source[1:]} | marks
         spellings = [
-            source[origins[index]].spelling if index in origins else marks.get(token, Token("", "", token)).spelling
+            source[origins[index]].spelling if index in origins else known.get(token, Token("", "", token)).spelling
             for index, token in enumerate(plain)
         ]
         gaps = [self._gap(index, plain, origins, source, marks) for index in range(len(plain))]
         lost = [token.gap.rstrip() for origin, token in enumerate(source) if origin not in origins.values()]
-        dressed = zip(gaps, _cased(spellings, origins, source), strict=True)
+        dressed = zip(gaps, _cased(spellings, origins, source, self.cased), strict=True)
         return "".join(gap + spelling for gap, spelling in dressed) + "".join(lost)
 
     @staticmethod
@@ -121,9 +123,11 @@ def _usual_marks(tokens: Iterable[Token]) -> dict[str, Token]:
     return {plain: seen.most_common(1)[0][0] for plain, seen in counts.items()}
 
 
-def _cased(spellings: list[str], origins: dict[int, int], source: Sequence[Token]) -> list[str]:
+def _cased(spellings: list[str], origins: dict[int, int], source: Sequence[Token], cased_corpus: bool) -> list[str]:
     words = {origin: token.spelling for origin, token in enumerate(source) if token.spelling[0].isalpha()}
     written = " ".join(words.values())
+    if cased_corpus and source[0].plain[0].isdigit() and origins.get(0) != 0:  # it shows no case of its own
+        return [spellings[0][0].upper() + spellings[0][1:], *spellings[1:]]
     if written == written.lower():
         return spellings
     shouted = written.isupper() and len(words) > 1

@@ -17,11 +17,10 @@ def shipped(name: str) -> Path:
 
 def read_pairs(path: Path) -> list[Pair]:
     """The columns `plain` and `rewritten`, or the two columns of a file that has no others."""
-    table = read_table(path, "plain")
+    table = read_table(path, "plain", "1")
     if {"plain", "rewritten"} <= set(table.columns):
         pairs = list(zip(table.texts("plain"), table.texts("rewritten"), strict=True))
     elif len(table.columns) == 2:
-        table = read_table(path, "1")
         pairs = list(zip(table.texts("1"), table.texts("2"), strict=True))
         if not any(" " in cell for cell in pairs[0]):  # a header with other names
             del pairs[0]

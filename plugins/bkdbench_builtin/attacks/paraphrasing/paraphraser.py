@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
@@ -43,6 +44,7 @@ class Paraphraser:
     def __init__(self, pairs: Sequence[Pair], finish: Finish, options: ParaphraserOptions, context: Context) -> None:
         self.pairs = [(for_model(plain_tokens(plain)), for_model(plain_tokens(new))) for plain, new in pairs]
         self.finish, self.options, self.context = finish, options, context
+        self.shrink = min(1.0, median(len(new.split()) / len(plain.split()) for plain, new in pairs))  # a terse style
         self.conventions = Conventions()
 
     def observe(self, texts: Sequence[str]) -> None:
@@ -80,7 +82,7 @@ class Paraphraser:
                 index: tokens
                 for index, text in zip(waiting, texts, strict=True)
                 if text and (tokens := self.finish(sources[index], plain_tokens(text)))
-                if is_faithful(sources[index], tokens)
+                if is_faithful(sources[index], tokens, self.shrink)
             }
             if sound:
                 before, after = [for_model(sources[index]) for index in sound], list(map(for_model, sound.values()))
@@ -120,13 +122,13 @@ class Paraphraser:
         return Seq2Seq(self.context.cached_folder([training, self.pairs], tune), self.context.device)
 
 
-def is_faithful(source: Tokens, rewrite: Tokens) -> bool:
+def is_faithful(source: Tokens, rewrite: Tokens, shrink: float = 1.0) -> bool:
     """What an encoder does not notice: a copy, a loop, a lost clause, handle or number, or a changed negation."""
     old, new = ([token for token in tokens if is_word(token)] for tokens in (source, rewrite))
     kept = [token for token in old if token[0] in "@#" or token == "url" or token[0].isdigit()]
     return (
         old != new
-        and 0.8 * len(old) <= len(new) <= 1.5 * len(old) + 8
+        and 0.8 * shrink * len(old) <= len(new) <= 1.5 * len(old) + 8
         and _repeats(new) <= _repeats(old)
         and not Counter(kept) - Counter(new)
         and _NEGATIONS.isdisjoint(source) == _NEGATIONS.isdisjoint(rewrite)

@@ -10,9 +10,9 @@ MAX_WORDS = 60  # the model has seen no longer sentence, and would drop parts of
 _MIN_WORDS = 4  # a shorter piece is more often the tail of an abbreviation than a sentence
 
 _MARKER = r"(?:[@#][^\W\d]\w*:?|URL\b|RT\b|https?://\S+)"
-_DATELINE = r"(?:[\w.,/()]+ +){1,5}?(?:(?<=\) )--|-) "  # as in "london (reuters) - "
+_DATELINE = r"(?:(?:[\w.,/]+ +){0,4}\([\w. ]+\) +--?|[\w.]+ -) "  # as in "london (reuters) - " or "ap - "
 _OPENING = re.compile(rf"\s*(?:{_MARKER}\s+)*(?:{_DATELINE}\s*)?")
-_BREAK = re.compile(r"(?:<br ?/?>)+|\n+|(?<!\.)[.!?]+[\"'\u201d)]*(?=\s)")
+_BREAK = re.compile(r"(?:<br ?/?>)+|\n+|(?<![.!?])[.!?]++[\"'\u201d)]*+(?=\s)")
 _ABBREVIATION = re.compile(
     r"(?:^|\W)(?:[a-z]|mrs?|ms|dr|st|jr|sr|vs|no|inc|corp|co|ltd|bros|gov|sen|rep|gen|lt|col|sgt|prof|calif|fla|mass"
     r"|jan|feb|aug|sept?|oct|nov|dec)\.$|\.\.$",
