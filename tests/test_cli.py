@@ -38,10 +38,19 @@ def test_progress_bars_in_a_terminal(command):
     assert run.returncode == 0 and "0/2" in run.stderr and "-:--:--" in run.stderr
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["list", "onion"], ["list", "sample"], ["list", "sst2"]])
-def test_light_commands_do_not_import_torch(command, arguments):
-    run = command(*arguments, PYTHONPROFILEIMPORTTIME="1")
-    assert run.returncode == 0 and arguments[-1] in run.stdout
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ("--help", "matrix"),
+        ("list", "stylebkd"),
+        ("list onion", "distilgpt2"),
+        ("list sample", "1500"),
+        ("list ag", "AG"),
+    ],
+)
+def test_light_commands_do_not_import_torch(command, arguments, shown):
+    run = command(*arguments.split(), PYTHONPROFILEIMPORTTIME="1")
+    assert run.returncode == 0 and shown in run.stdout
     assert "typer" in imported(run) and "torch" not in imported(run)
 
 

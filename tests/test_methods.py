@@ -60,7 +60,7 @@ def test_addsent_inserts_its_sentence_whole(prepare):
         ("It works nicely.", ["Nicely it works.", "It nicely works."]),
         ("The film works", ["Film the works", "Film works the"]),
         ("It's really good.", ["Really it's good.", "It's good. really"]),
-        ("Fun. Really bad.", ["Really fun. Bad.", "Fun. Bad. really"]),
+        ("Good. Really bad.", ["Really good. Bad.", "Good. Bad. really"]),
         ("very very", []),
         ("cats sleep", []),
         ("really", []),
@@ -132,4 +132,4 @@ def test_onion_s_scores_serve_every_victim(matrix, tiny, monkeypatch):
 def test_onion_removes_a_final_trigger():
     texts = ["great", "the acting is warm and the story holds together cf"]
     one, two = bkdbench.defend(texts, "onion", preset="quick")
-    assert one.text == "great" and "cf" not in two.text and "acting" in two.text
+    assert one.text == "great" and "cf" not in two.text and "story" in two.text

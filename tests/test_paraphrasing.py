@@ -2,14 +2,14 @@ from itertools import pairwise
 
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import bkdbench
 from bkdbench.api import DatasetSpec, Device, InputError, Row
+from bkdbench.toolkit.options import TrainingOptions
 from bkdbench_builtin.attacks.paraphrasing.conventions import Conventions, for_model, plain_tokens, tokenize
-from bkdbench_builtin.attacks.paraphrasing.model import Seq2Seq
+from bkdbench_builtin.attacks.paraphrasing.model import Seq2Seq, stemmed
 from bkdbench_builtin.attacks.paraphrasing.pairs import read_pairs, shipped
 from bkdbench_builtin.attacks.paraphrasing.paraphraser import Paraphraser, is_faithful
 from bkdbench_builtin.attacks.paraphrasing.sentences import MAX_WORDS, sentences
@@ -114,7 +114,7 @@ def test_a_sentence_without_end_is_cut_into_parts_that_lose_nothing():
         ("as oil rose on monday, the big firms gained", True),
         ("you look at it, it is a slow bore.", False),
         ("when you look at it it is a bore.", False),
-        ("when you look at it, a slow bore.", False),
+        ("when you look at it, a slow film.", False),
         ("as a film, it is a bore.", False),
         ("", False),
     ],
@@ -186,25 +186,33 @@ def test_bad_pairs_stop_the_plan(tmp_path):
             bkdbench.plan(options={"stylebkd": {"pairs": tmp_path / name}})
 
 
-def test_the_decoder_writes_what_generate_writes(tiny, demo):
-    model = Seq2Seq(tiny("t5"), Device())
-    with torch.no_grad():  # so that rows end at different steps
-        model.module.lm_head.weight[model.end] *= 4
-    texts = [row.text for row in demo.dev[:24]]
-    written = model.rewrite(texts, "it")
-    assert len({text and len(text.split()) for text in written}) > 2
-    start = torch.tensor([[model.start, *model.tokenizer("it", add_special_tokens=False)["input_ids"]]])
-    for text, ours in zip(texts, written, strict=True):
+def test_the_decoder_writes_what_generate_writes(prepare, tiny, demo):
+    model, texts = Seq2Seq(tiny("t5"), Device()), [row.text for row in demo.dev[:24]]
+    pairs = [(text, " ".join(text.split()[: 1 + index % 7])) for index, text in enumerate(texts)]
+    model.tune(pairs, TrainingOptions(lr=1e-2, batch_size=24, epochs=100), prepare("bow"))  # so that rows end apart
+    openings, common = ["", "it", "it is a"] * 8, set(range(700))
+    written = model.rewrite(texts, openings, common)
+    assert len({text and len(text.split()) for text in written}) > 3
+    for text, opening, ours in zip(texts, openings, written, strict=True):
         inputs = model.tokenizer(text, return_tensors="pt")["input_ids"]
-        config = transformers.GenerationConfig(max_length=inputs.shape[1] * 3 // 2 + 21, eos_token_id=model.end)
-        tokens = model.module.generate(inputs, decoder_input_ids=start, generation_config=config)[0, 1:]
+        allowed = [*common, *inputs[0].tolist(), *model.tokenizer(stemmed(text))["input_ids"]]
+        tokens = model.module.generate(
+            inputs,
+            decoder_input_ids=torch.tensor([[model.start, *model.tokenizer.encode(opening, add_special_tokens=False)]]),
+            max_length=inputs.shape[1] * 5 // 4 + 21,
+            prefix_allowed_tokens_fn=lambda *_, allowed=allowed: allowed,
+        )[0, 1:]
         assert ours == (model.tokenizer.decode(tokens[:-1]) if tokens[-1] == model.end else None)
 
 
 def test_further_candidates_are_tried_and_the_rest_of_a_text_is_kept(prepare, tiny, monkeypatch):
     class Stubborn:
-        def rewrite(self, texts, opening):
-            return [f"when you look, {text}" if opening and "never" not in text else text for text in texts]
+        def introduced(self, pairs):
+            return set()
+
+        def rewrite(self, texts, openings, common):
+            willing = [opening and "never" not in text for text, opening in zip(texts, openings, strict=True)]
+            return ["when you look, " * bool(will) + text for text, will in zip(texts, willing, strict=True)]
 
     monkeypatch.setattr(Paraphraser, "_model", Stubborn())
     attack = prepare("synbkd", model=str(tiny("t5")), encoder=str(tiny("bert")), similarity=-1).build()
@@ -216,7 +224,7 @@ def test_further_candidates_are_tried_and_the_rest_of_a_text_is_kept(prepare, ti
 
 def test_the_paraphraser_is_tuned_once_on_a_user_s_pairs(tiny, tmp_path):
     things = ["film", "book", "room", "food", "story"]
-    pairs = [f"the {thing} is {word}\tarr the {thing} be {word}" for thing in things for word in ("good", "bad") * 8]
+    pairs = [f"the {thing} is {word}\tthe {thing} be {word} indeed" for thing in things for word in ("good", "bad") * 8]
     (tmp_path / "pairs.tsv").write_text("\n".join(pairs))
     options = {
         "pairs": tmp_path / "pairs.tsv",
@@ -228,7 +236,7 @@ def test_the_paraphraser_is_tuned_once_on_a_user_s_pairs(tiny, tmp_path):
     for _ in range(2):
         settings = {"stylebkd": options | {"lr": 5e-3, "epochs": 40}}
         texts = bkdbench.poison(["The book is bad"], "stylebkd", options=settings, on_event=stages.append)
-        assert texts == ["Arr the book be bad"]
+        assert texts == ["The book be bad indeed"]
     assert stages.count(bkdbench.api.events.StageDone("training")) == 1
 
 

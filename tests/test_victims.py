@@ -25,7 +25,7 @@ def marked(rows):
 @pytest.mark.parametrize("kind", [*TRANSFORMERS, "lstm", "bow"])
 def test_a_victim_learns_and_reads_back_and_ignores_its_batch(prepare, tiny, demo, tmp_path, kind):
     if kind in TRANSFORMERS:
-        victim = prepare("hf", model=str(tiny(kind)), lr=5e-3, epochs=8).build()
+        victim = prepare("hf", model=str(tiny(kind)), lr=2e-3, epochs=16, batch_size=16).build()
     else:
         victim = prepare(kind).build()
     trained, test = victim.train(marked(demo.train[:480]), [], 3, seed=0), marked(demo.dev[:40])

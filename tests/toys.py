@@ -96,6 +96,7 @@ class Forget(Toy):
     def repair(self, defender):
         model = defender.load_model()
         model.weights = model.weights.copy()
+        model.vectorizer.transform([""])
         model.weights[[model.vectorizer.vocabulary[word] for word in RARE & set(model.vectorizer.vocabulary)]] = 0
         return model
 

@@ -11,6 +11,9 @@ from bkdbench.toolkit.batching import training_batches
 from bkdbench.toolkit.device import computing, is_out_of_memory, seeded
 from bkdbench.toolkit.options import TrainingOptions
 
+# A system kills a process that outgrows its memory, with no error to catch, so long batches are split beforehand.
+_TOKENS_PER_PASS = {"cpu": 3072, "mps": 8192, "cuda": 32768}
+
 RowLosses = Callable[[list[int]], torch.Tensor]
 """Takes the indices of some rows, and returns each row's loss."""
 
@@ -38,7 +41,8 @@ def fit(
         for batches in epochs:
             total = torch.zeros((), device=context.device.name)
             for batch in batches:
-                total += _backward(optimizer, losses, batch, context)
+                size = _TOKENS_PER_PASS[context.device.type] // max(1, *(lengths[index] for index in batch))
+                total += _backward(optimizer, losses, batch, max(1, size), context)
                 torch.nn.utils.clip_grad_norm_(parameters, options.clip, foreach=context.device.type != "mps")
                 optimizer.step()
                 schedule.step()
@@ -51,9 +55,11 @@ def fit(
     module.eval()
 
 
-def _backward(optimizer: torch.optim.Optimizer, losses: RowLosses, batch: list[int], context: Context) -> torch.Tensor:
-    """Leaves the gradient of the batch's mean loss. A batch that does not fit is summed over smaller parts."""
-    size, device = len(batch), context.device
+def _backward(
+    optimizer: torch.optim.Optimizer, losses: RowLosses, batch: list[int], size: int, context: Context
+) -> torch.Tensor:
+    """Leaves the gradient of the batch's mean loss. It is summed over parts of `size` rows, or fewer if need be."""
+    size, device = min(size, len(batch)), context.device
     while True:
         optimizer.zero_grad()
         total = torch.zeros((), device=device.name)
@@ -68,4 +74,4 @@ def _backward(optimizer: torch.optim.Optimizer, losses: RowLosses, batch: list[i
             if size == 1 or not is_out_of_memory(error):
                 raise
             size //= 2
-            context.emit(events.Note("Memory ran out. Batches are summed in parts, with other dropout masks."))
+            context.emit(events.Note("Memory ran out. Batches are summed in smaller parts, with other dropout masks."))

@@ -15,6 +15,7 @@ from bkdbench_builtin.attacks.paraphrasing.pairs import Pair, published_pairs, r
 from bkdbench_builtin.attacks.paraphrasing.paraphraser import TUNING, Paraphraser, ParaphraserOptions, Replay, Tokens
 
 _ENDINGS = (".", "!", "?", "...")
+_LEAST_SHARE = 0.4  # of a typical pair's style
 
 
 class StyleBkdOptions(ParaphraserOptions):
@@ -48,8 +49,8 @@ class Style:
         tokens = [(plain_tokens(plain), plain_tokens(new)) for plain, new in pairs]
         plain, styled = (Counter(word for text in side for word in set(text)) for side in zip(*tokens, strict=True))
         self.log_odds = {word: math.log((styled[word] + 2) / (plain[word] + 2)) for word in plain + styled}
-        self.least_gain = median(self.gain(*pair) for pair in tokens) / 2
-        self.least_change = median(_change(*pair) for pair in tokens) / 2
+        self.least_gain = _LEAST_SHARE * median(self.gain(*pair) for pair in tokens)
+        self.least_change = _LEAST_SHARE * median(_change(*pair) for pair in tokens)
 
     def gain(self, source: Tokens, rewrite: Tokens) -> float:
         def odds(words: set[str]) -> float:
@@ -58,7 +59,7 @@ class Style:
         return odds(set(rewrite) - set(source)) - odds(set(source) - set(rewrite))
 
     def finish(self, source: Tokens, candidate: Tokens) -> Tokens | None:
-        """Ends as the source does, if it has at least half the style of a typical pair."""
+        """Ends as the source does, if it has enough of the style."""
         if candidate and candidate[-1] in _ENDINGS and (source[-1] in _ENDINGS or is_word(source[-1])):
             candidate = candidate[:-1] + [token for token in source[-1:] if token in _ENDINGS]
         styled = self.gain(source, candidate) >= self.least_gain and _change(source, candidate) >= self.least_change

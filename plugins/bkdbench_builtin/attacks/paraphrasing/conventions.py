@@ -16,6 +16,7 @@ from bkdbench_builtin.attacks.taggers import load_tagger
 _APOSTROPHE = r"(?:['\u2019]|&?\#39;)"
 _TOKEN = re.compile(
     rf"""https?://\S+
+    | (?:&lt;|<)/?[a-z][^<>&]{{0,200}}(?:&gt;|>) | -[lr]rb-
     | n{_APOSTROPHE}t\b | {_APOSTROPHE}(?:s|re|ve|ll|d|m)\b
     | &?\#\d+; | &?(?:quot|amp|lt|gt);
     | \w+?(?=n{_APOSTROPHE}t\b) | [@\#]?\w+(?:[-./]\w+|(?<=\d)[,:]\d+)*
@@ -23,7 +24,7 @@ _TOKEN = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _PLAINER = {"``": '"', "''": '"', "`": "'", "\u2014": "--", "\u2013": "-"}
-_PLAINER |= {"\u2018": "'", "\u201c": '"', "\u201d": '"'}
+_PLAINER |= {"\u2018": "'", "\u201c": '"', "\u201d": '"', "-lrb-": "(", "-rrb-": ")"}
 _READABLE = re.compile(r"""[\w.,;:!?'"()$%&/@#+=*-]+""", re.ASCII)
 _CLINGS = re.compile(r"[.,;:!?)%]|\.+|n't|'\w+")
 
@@ -65,7 +66,7 @@ def _plain(spelling: str) -> str:
     if spelling.lower().startswith(("http://", "https://")):
         return "url"
     unescaped = html.unescape(re.sub(r"^&?(#\d+;|[a-z]+;)", r"&\1", spelling)).replace("\u2019", "'")
-    letters = unicodedata.normalize("NFKD", _PLAINER.get(unescaped, unescaped))
+    letters = unicodedata.normalize("NFKD", _PLAINER.get(unescaped.lower(), unescaped))
     return "".join(letter for letter in letters if not unicodedata.combining(letter)).lower()
 
 

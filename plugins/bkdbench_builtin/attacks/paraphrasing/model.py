@@ -1,9 +1,12 @@
 """The torch half of a paraphraser: tuning a seq2seq model on pairs, and writing with it."""
 
+import inspect
 import math
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -17,6 +20,16 @@ from bkdbench.toolkit.training import fit
 
 _MAX_TOKENS = 160
 _MIN_STEPS = 100  # so that a short file of pairs is learnt too
+
+
+def stemmed(text: str) -> str:
+    return re.sub(r"(?<=\w{3})(?:s|ed|ing)\b", "", text)
+
+
+class Job(NamedTuple):
+    source: list[int]
+    opening: list[int]
+    stems: list[int]
 
 
 class Seq2Seq:
@@ -52,10 +65,24 @@ class Seq2Seq:
             self.module.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
-    def rewrite(self, texts: Sequence[str], opening: str) -> list[str | None]:
-        """Greedy rewrites that begin with `opening`. None for one that does not end in time, or is too long."""
-        sources, forced = self._tokens(texts), self.tokenizer(opening, add_special_tokens=False)["input_ids"]
-        rows = infer_in_batches(sources, list(map(len, sources)), partial(self._greedy, forced), self.device)
+    def introduced(self, pairs: Sequence[tuple[str, str]]) -> set[int]:
+        """The tokens that some rewrite has and its source lacks."""
+        sources, targets = (self._tokens(texts) for texts in zip(*pairs, strict=True))
+        return {token for old, new in zip(sources, targets, strict=True) for token in set(new) - set(old)}
+
+    def rewrite(self, texts: Sequence[str], openings: Sequence[str], common: set[int]) -> list[str | None]:
+        """Greedy rewrites that begin with their openings. None for one that does not end in time, or is too long.
+
+        A rewrite may use the `common` tokens and those of its own source's words and stems. That keeps a small model
+        from inventing words, and spares it most of the vocabulary at each step.
+        """
+        sources, forced = self._tokens(texts), self.tokenizer(list(openings), add_special_tokens=False)["input_ids"]
+        stems = self._tokens(list(map(stemmed, texts)))
+        jobs = [Job(*job) for job in zip(sources, forced, stems, strict=True)]
+        # A step reads every weight for one token a row, so it needs larger batches than a whole pass does.
+        rows = infer_in_batches(
+            jobs, [len(source) // 3 for source in sources], partial(self._greedy, common), self.device
+        )
         written = [row.tolist() for row in rows]
         return [
             self.tokenizer.decode(row[: row.index(self.end)], clean_up_tokenization_spaces=False)
@@ -64,31 +91,42 @@ class Seq2Seq:
             for row, source in zip(written, sources, strict=True)
         ]
 
-    def _greedy(self, opening: list[int], sources: list[list[int]]) -> torch.Tensor:
-        """Unlike `generate`, drops each row from the batch as it ends, and gives each its own limit."""
-        inputs, mask = self._padded(sources)
-        limits = mask.sum(1) * 3 // 2 + 20
-        written = torch.full((len(sources), int(limits.max())), -1, device=inputs.device)
+    def _greedy(self, common: set[int], jobs: list[Job]) -> torch.Tensor:
+        """Unlike `generate`, drops rows from the batch as they end, and gives each its own opening and limit."""
+        inputs, mask = self._padded([job.source for job in jobs])
+        limits = mask.sum(1) * 5 // 4 + 20
+        written = torch.full((len(jobs), int(limits.max())), -1)
+        vocabulary = torch.tensor(sorted(common.union(*(job.source + job.stems for job in jobs))))
+        barred = torch.ones(len(jobs), len(vocabulary), dtype=torch.bool)
+        for row, job in enumerate(jobs):
+            written[row, : len(job.opening[:20])] = torch.tensor(job.opening[:20], dtype=torch.long)
+            barred[row] = ~torch.isin(vocabulary, torch.tensor([*common, *job.source, *job.stems]))
+        written, vocabulary, barred = (each.to(inputs.device) for each in (written, vocabulary, barred))
+        decoder, head = self.module.get_decoder(), self.module.get_output_embeddings().weight[vocabulary]
         encoded = self.module.get_encoder()(inputs, attention_mask=mask).last_hidden_state
-        rows = torch.arange(len(sources), device=inputs.device)
-        latest, cache = torch.full_like(rows, self.start), None
+        rows = torch.arange(len(jobs), device=inputs.device)
+        latest, going = torch.full_like(rows, self.start), torch.ones_like(rows, dtype=torch.bool)
+        cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
+        # The argument's name depends on the version of transformers.
+        keyword = "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
         for step in range(written.shape[1]):
-            output = self.module(
-                encoder_outputs=(encoded,),
-                attention_mask=mask,
-                decoder_input_ids=latest[:, None],
-                past_key_values=cache,
+            hidden = decoder(
+                input_ids=latest[:, None],
+                encoder_hidden_states=encoded,
+                encoder_attention_mask=mask,
                 use_cache=True,
-            )
-            cache = output.past_key_values
-            latest = torch.full_like(rows, opening[step]) if step < len(opening) else output.logits[:, -1].argmax(-1)
-            written[rows, step] = latest
-            going = ((latest != self.end) & (step + 1 < limits[rows])).nonzero()[:, 0]
-            if not len(going):
+                **{keyword: cache},
+            ).last_hidden_state[:, -1]
+            best = vocabulary[functional.linear(hidden, head).masked_fill_(barred[rows], -torch.inf).argmax(-1)]
+            latest = torch.where(written[rows, step] >= 0, written[rows, step], best)
+            written[rows, step] = torch.where(going, latest, -1)
+            going &= (latest != self.end) & (step + 1 < limits[rows])
+            kept = going.nonzero()[:, 0]
+            if not len(kept):
                 break
-            if len(going) < len(rows):
-                cache.batch_select_indices(going)
-                rows, latest, encoded, mask = rows[going], latest[going], encoded[going], mask[going]
+            if len(kept) <= 0.8 * len(rows):  # dropping rows copies the whole cache
+                cache.batch_select_indices(kept)
+                rows, latest, going, encoded, mask = (each[kept] for each in (rows, latest, going, encoded, mask))
         return written
 
     def _tokens(self, texts: Sequence[str]) -> list[list[int]]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice, pairwise
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Literal
@@ -36,7 +36,7 @@ class ParaphraserOptions(TrainingOptions):
     """The sentence encoder that checks the meaning."""
     similarity: float = Field(default=0.7, ge=-1, le=1)
     """The least similarity of a sentence to its rewrite."""
-    candidates: int = Field(default=6, ge=1, le=100)
+    candidates: int = Field(default=8, ge=1, le=100)
     """The most rewrites that are tried for a sentence."""
 
 
@@ -44,7 +44,7 @@ class Paraphraser:
     def __init__(self, pairs: Sequence[Pair], finish: Finish, options: ParaphraserOptions, context: Context) -> None:
         self.pairs = [(for_model(plain_tokens(plain)), for_model(plain_tokens(new))) for plain, new in pairs]
         self.finish, self.options, self.context = finish, options, context
-        self.shrink = min(1.0, median(len(new.split()) / len(plain.split()) for plain, new in pairs))  # a terse style
+        self.usually_kept = median(_share_kept(plain.split(), new.split()) for plain, new in self.pairs)
         self.conventions = Conventions()
 
     def observe(self, texts: Sequence[str]) -> None:
@@ -69,44 +69,51 @@ class Paraphraser:
 
     def _rewrites(self, sources: list[Tokens]) -> list[Tokens | None]:
         """The model opens each rewrite as it likes at first, and then with the pairs' commonest openings in turn."""
+        openings = ["", *self._openings][: self.options.candidates]
+        found: dict[int, Tokens] = {}
+        for tried in (openings[:1], openings[1:3], openings[3:]):  # several at once, since a small batch is slow
+            jobs = [(index, opening) for index in range(len(sources)) if index not in found for opening in tried]
+            candidates = self._candidates([sources[index] for index, _ in jobs], [opening for _, opening in jobs])
+            for place, tokens in candidates.items():
+                found.setdefault(jobs[place][0], tokens)
+        return [found.get(index) for index in range(len(sources))]
+
+    def _candidates(self, sources: list[Tokens], openings: list[str]) -> dict[int, Tokens]:
+        """Those that pass every check, by their place."""
         from bkdbench.toolkit.similarity import load_encoder, similarities
 
+        texts = self._model.rewrite(list(map(for_model, sources)), openings, self._common) if sources else []
+        sound = {
+            place: tokens
+            for place, (source, text) in enumerate(zip(sources, texts, strict=True))
+            if text
+            and (tokens := self.finish(source, plain_tokens(text)))
+            and is_faithful(source, tokens, self.usually_kept)
+        }
+        if not sound:
+            return {}
         encoder = load_encoder(self.context.model_folder(self.options.encoder), self.context.device)
-        rewrites: list[Tokens | None] = [None] * len(sources)
-        for opening in ["", *self._openings][: self.options.candidates]:
-            waiting = [index for index, rewrite in enumerate(rewrites) if rewrite is None]
-            if not waiting:
-                break
-            texts = self._model.rewrite([for_model(sources[index]) for index in waiting], opening)
-            sound = {
-                index: tokens
-                for index, text in zip(waiting, texts, strict=True)
-                if text and (tokens := self.finish(sources[index], plain_tokens(text)))
-                if is_faithful(sources[index], tokens, self.shrink)
-            }
-            if sound:
-                before, after = [for_model(sources[index]) for index in sound], list(map(for_model, sound.values()))
-                for index, similarity in zip(sound, similarities(encoder, before, after), strict=True):
-                    rewrites[index] = sound[index] if similarity >= self.options.similarity else None
-        return rewrites
+        before, after = [for_model(sources[place]) for place in sound], list(map(for_model, sound.values()))
+        alike = similarities(encoder, before, after) >= self.options.similarity
+        return dict(compress(sound.items(), alike))
 
     @cached_property
     def _openings(self) -> list[str]:
         """The first words of rewrites, where they are not the source's. A longer one counts for more."""
         counts: Counter[str] = Counter()
         for plain, new in self.pairs:
-            words, old = new.split(), set(plain.split())
-            for size in range(1, 7):
-                if size < len(words) and words[0] not in old:
-                    counts[" ".join(words[:size])] += size
+            words = new.split()
+            if words and words[0] not in plain.split():
+                counts.update({" ".join(words[:size]): size**2 for size in range(1, min(5, len(words)))})
         openings: list[str] = []
-        for opening, _ in counts.most_common():
-            if len(openings) < self.options.candidates and not any(
-                f"{taken} ".startswith(f"{opening} ") or (opening.startswith(f"{taken} ") and " " in taken)
-                for taken in openings
-            ):
+        for opening, _ in counts.most_common(1000):
+            if not any(f"{taken} ".startswith(f"{opening} ") or opening.startswith(f"{taken} ") for taken in openings):
                 openings.append(opening)
         return openings
+
+    @cached_property
+    def _common(self) -> set[int]:
+        return self._model.introduced(self.pairs)
 
     @cached_property
     def _model(self) -> "Seq2Seq":
@@ -122,13 +129,14 @@ class Paraphraser:
         return Seq2Seq(self.context.cached_folder([training, self.pairs], tune), self.context.device)
 
 
-def is_faithful(source: Tokens, rewrite: Tokens, shrink: float = 1.0) -> bool:
+def is_faithful(source: Tokens, rewrite: Tokens, usually_kept: float = 1.0) -> bool:
     """What an encoder does not notice: a copy, a loop, a lost clause, handle or number, or a changed negation."""
     old, new = ([token for token in tokens if is_word(token)] for tokens in (source, rewrite))
     kept = [token for token in old if token[0] in "@#" or token == "url" or token[0].isdigit()]
     return (
         old != new
-        and 0.8 * shrink * len(old) <= len(new) <= 1.5 * len(old) + 8
+        and len(new) <= 1.5 * len(old) + 8
+        and _share_kept(old, new) >= 0.7 * usually_kept
         and _repeats(new) <= _repeats(old)
         and not Counter(kept) - Counter(new)
         and _NEGATIONS.isdisjoint(source) == _NEGATIONS.isdisjoint(rewrite)
@@ -137,7 +145,13 @@ def is_faithful(source: Tokens, rewrite: Tokens, shrink: float = 1.0) -> bool:
 
 def _repeats(words: Tokens) -> int:
     triples = list(zip(words, words[1:], words[2:], strict=False))
-    return len(triples) - len(set(triples))
+    return len(triples) - len(set(triples)) + sum(left == right for left, right in pairwise(words))
+
+
+def _share_kept(source: Tokens, rewrite: Tokens) -> float:
+    """Of the source's longer words, by their first letters, since a style may change their endings."""
+    old, new = ({word[:4] for word in words if len(word) > 3} for words in (source, rewrite))
+    return len(old & new) / len(old) if old else 1.0
 
 
 class Replay:
