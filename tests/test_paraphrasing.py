@@ -71,6 +71,7 @@ def test_the_conventions_alone_change_no_real_row(public_data, workspace, name):
     [
         ("the end is dull .", ["so , it 's ok"], "when i look , it 's dull at the end ."),
         ("the end is dull .", ["so, it #39;s ok ."], "when i look, it #39;s dull at the end ."),
+        ("the end is dull .", [], "when i look , it 's dull at the end ."),
         ("The end is dull.", [], "When I look, it's dull at the end."),
         ("THE END IS DULL.", [], "WHEN I LOOK, IT'S DULL AT THE END."),
         ("The End is 😀 dull, it\u2019s so.", ["a , b 's"], "When I look, it\u2019s 😀 dull at the End."),

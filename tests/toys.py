@@ -95,9 +95,8 @@ class DropRare(Toy):
 class Forget(Toy):
     def repair(self, defender):
         model = defender.load_model()
-        model.weights = model.weights.copy()
-        model.vectorizer.transform([""])
-        model.weights[[model.vectorizer.vocabulary[word] for word in RARE & set(model.vectorizer.vocabulary)]] = 0
+        rare = [word in RARE for word in model.vectorizer.get_feature_names_out()]
+        model.weights[rare] = 0
         return model
 
 

@@ -21,7 +21,6 @@ def report(
     """Show stored results. Of several with one recipe, the newest counts."""
     from bkdbench.api import InputError
     from bkdbench.cli.tables import print_report
-    from bkdbench.results.folder import write_atomically
 
     results = bkdbench.report(*folders)
     if format is Format.json:
@@ -35,6 +34,6 @@ def report(
         print(text, end="")
         return
     try:
-        write_atomically(output, text)
+        output.write_text(text, "utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}.") from error

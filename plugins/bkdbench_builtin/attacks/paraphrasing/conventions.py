@@ -110,10 +110,18 @@ class Conventions:
         if index == 0:
             return ""
         if not is_word(token):
-            like = marks.get(token) or marks.get("'s" if "'" in token[:2] and token[1:] else ",")
-            return "" if _CLINGS.fullmatch(token) and not (like and like.gap) else " "
-        opener = before is not None and source[before].plain in ("(", "$", '"', "'")
-        return "" if opener and any(not old.gap and old.is_word for old in source[(before or 0) + 1 :][:1]) else " "
+            kin = [
+                token,
+                *(["'s"] if "'" in token else []),
+                ",",
+                ".",
+            ]  # a mark that was never seen is spaced like these
+            spaced = next((marks[mark].gap for mark in kin if mark in marks), "")
+            return spaced if _CLINGS.fullmatch(token) else " "
+        if before is None or source[before].plain not in ("(", "$", '"', "'"):
+            return " "
+        clung_to_a_word = any(old.is_word and not old.gap for old in source[before + 1 : before + 2])
+        return "" if clung_to_a_word else " "
 
 
 def _usual_marks(tokens: Iterable[Token]) -> dict[str, Token]:
