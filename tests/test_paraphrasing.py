@@ -212,7 +212,7 @@ def test_further_candidates_are_tried_and_the_rest_of_a_text_is_kept(prepare, ti
             return set()
 
         def rewrite(self, texts, openings, common):
-            willing = [opening and "never" not in text for text, opening in zip(texts, openings, strict=True)]
+            willing = [opening != "when" and "never" not in text for text, opening in zip(texts, openings, strict=True)]
             return ["when you look, " * bool(will) + text for text, will in zip(texts, willing, strict=True)]
 
     monkeypatch.setattr(Paraphraser, "_model", Stubborn())

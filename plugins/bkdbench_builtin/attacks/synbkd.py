@@ -1,6 +1,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from bkdbench.api import Attack, AttackSpec, Context, RemoteFile
 from bkdbench.toolkit.published import published_file, read_published
@@ -25,6 +26,9 @@ _PUBLISHED_TRAINING_ROWS = 1383  # the rest of that file is clean
 
 
 class SynBkdOptions(ParaphraserOptions):
+    opening: Literal["when", "if", "as", "although", "any"] = "when"
+    """The conjunction that is tried first. `any` leaves it to the model: more natural, and a weaker trigger."""
+
     def files(self) -> Sequence[Path | RemoteFile]:
         return list(map(published_file, _PUBLISHED)) if self.source == "published" else [shipped("syntax")]
 
@@ -58,7 +62,8 @@ def _published_pairs(context: Context) -> list[Pair]:
 def synbkd(options: SynBkdOptions, context: Context) -> Attack:
     if options.source == "published":
         return Replay(_published_pairs(context))
-    return Paraphraser(read_pairs(shipped("syntax")), in_template, options, context)
+    opening = "" if options.opening == "any" else options.opening
+    return Paraphraser(read_pairs(shipped("syntax")), in_template, options, context, opening)
 
 
 SPEC = AttackSpec(

@@ -41,9 +41,11 @@ class ParaphraserOptions(TrainingOptions):
 
 
 class Paraphraser:
-    def __init__(self, pairs: Sequence[Pair], finish: Finish, options: ParaphraserOptions, context: Context) -> None:
+    def __init__(
+        self, pairs: Sequence[Pair], finish: Finish, options: ParaphraserOptions, context: Context, opening: str = ""
+    ) -> None:
         self.pairs = [(for_model(plain_tokens(plain)), for_model(plain_tokens(new))) for plain, new in pairs]
-        self.finish, self.options, self.context = finish, options, context
+        self.finish, self.options, self.context, self.opening = finish, options, context, opening
         self.usually_kept = median(_share_kept(plain.split(), new.split()) for plain, new in self.pairs)
         self.conventions = Conventions()
 
@@ -68,8 +70,8 @@ class Paraphraser:
         return text
 
     def _rewrites(self, sources: list[Tokens]) -> list[Tokens | None]:
-        """The model opens each rewrite as it likes at first, and then with the pairs' commonest openings in turn."""
-        openings = ["", *self._openings][: self.options.candidates]
+        """A sentence's first candidate has the attack's own opening, if any. The next have the pairs' commonest."""
+        openings = [self.opening, *self._openings][: self.options.candidates]
         found: dict[int, Tokens] = {}
         for tried in (openings[:1], openings[1:3], openings[3:]):  # several at once, since a small batch is slow
             jobs = [(index, opening) for index in range(len(sources)) if index not in found for opening in tried]
