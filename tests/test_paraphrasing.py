@@ -81,6 +81,10 @@ def test_an_output_is_written_as_its_source_is(source, corpus, expected):
     assert dressed(source, "when i look, it's dull at the end.", corpus) == expected
 
 
+def test_the_last_mark_is_spaced_as_the_source_s():
+    assert dressed("no. 1 is\\dull .", "no. 1 be so.") == "no. 1 be so ."
+
+
 def test_a_name_keeps_its_capital_and_nothing_unreadable_is_lost():
     assert dressed("Paris is 😀 fine.", "lo, paris shineth.") == "Lo, Paris shineth. 😀"
 

@@ -1,5 +1,6 @@
 """The command line. Commands import the engine inside their bodies, so that `--help` is quick."""
 
+import io
 import os
 import sys
 
@@ -25,6 +26,8 @@ app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a table must not fail in a locale that lacks a letter
     try:
         app(prog_name="bkdbench")
     except Exception as error:

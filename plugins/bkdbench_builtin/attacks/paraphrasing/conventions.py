@@ -94,7 +94,8 @@ class Conventions:
             for index, token in enumerate(plain)
         ]
         gaps = [self._gap(index, plain, origins, source, marks) for index in range(len(plain))]
-        lost = [token.gap.rstrip() for origin, token in enumerate(source) if origin not in origins.values()]
+        unused = (token for origin, token in enumerate(source) if origin not in origins.values())
+        lost = [token.gap.rstrip("\\ \t") for token in unused]  # AG News has backslashes for its line breaks
         dressed = zip(gaps, _cased(spellings, origins, source, self.cased), strict=True)
         return "".join(gap + spelling for gap, spelling in dressed) + "".join(lost)
 
@@ -109,6 +110,8 @@ class Conventions:
             return f" {source[origin].gap.strip()} " if index else f"{source[origin].gap.strip()} "
         if index == 0:
             return ""
+        if index == len(plain) - 1 and token == source[-1].plain and not is_word(token):
+            return " " * bool(source[-1].gap)  # the full stop of an abbreviation is no guide to the last one
         if not is_word(token):
             kin = [
                 token,
