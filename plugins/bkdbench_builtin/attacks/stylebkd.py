@@ -75,6 +75,7 @@ def stylebkd(options: StyleBkdOptions, context: Context) -> Attack:
     pairs = [pair for paths in options.published_paths() for pair in published_pairs(context, paths)]
     if options.source == "published":
         return Replay(pairs)
+    pairs = [pair for pair in pairs if "-lrb-" not in pair[0]]  # the authors' model garbled SST's brackets
     pairs = pairs or read_pairs(options.pairs or shipped("bible"))
     return Paraphraser(pairs, Style(pairs).finish, options, context)
 
