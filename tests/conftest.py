@@ -16,22 +16,23 @@ from random_models import save_random_model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-CAUSAL = {**ENCODER, "max_position_embeddings": 512, "initializer_range": 0.2}
+WIDE = {"initializer_range": 0.15}  # at the usual 0.02, so narrow a model all but ignores its input
+ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64, **WIDE}
+CAUSAL = {**ENCODER, "max_position_embeddings": 512}
 TINY = {
     "bert": (transformers.AutoModel, ENCODER),
     "roberta": (transformers.AutoModel, {**ENCODER, "max_position_embeddings": 514}),
     "albert": (transformers.AutoModel, {**ENCODER, "embedding_size": 16}),
-    "distilbert": (transformers.AutoModel, {"dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 64}),
-    "xlnet": (transformers.AutoModel, {"d_model": 32, "n_layer": 2, "n_head": 2, "d_inner": 64, "d_head": 16}),
-    "gpt2": (transformers.AutoModelForCausalLM, {"n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}),
+    "distilbert": (transformers.AutoModel, {"dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 64, **WIDE}),
+    "xlnet": (transformers.AutoModel, {"d_model": 32, "n_layer": 2, "n_head": 2, "d_inner": 64, "d_head": 16, **WIDE}),
+    "gpt2": (transformers.AutoModelForCausalLM, {"n_embd": 32, "n_layer": 2, "n_head": 2, **WIDE}),
     "gpt_neox": (transformers.AutoModelForCausalLM, CAUSAL),
     "llama": (transformers.AutoModelForCausalLM, {**CAUSAL, "num_key_value_heads": 1}),
     "t5": (
         transformers.AutoModelForSeq2SeqLM,
         {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
     ),
-    "bloom": (transformers.AutoModelForCausalLM, {"hidden_size": 32, "n_layer": 2, "initializer_range": 0.2}),
+    "bloom": (transformers.AutoModelForCausalLM, {"hidden_size": 32, "n_layer": 2, **WIDE}),
 }
 
 

@@ -18,14 +18,15 @@ TRANSFORMERS = ["bert", "distilbert", "roberta", "albert", "xlnet", "gpt2"]
 
 
 def marked(rows):
-    """Three classes, which a word at the start gives away."""
-    return [Example(row.id, f"{('good', 'bad', 'the')[row.id % 3]} {row.text[:40]}", row.id % 3) for row in rows]
+    """Three classes, which a repeated word gives away."""
+    words = ("good ", "bad ", "film ")
+    return [Example(row.id, words[row.id % 3] * 6 + row.text[: row.id % 9], row.id % 3) for row in rows]
 
 
 @pytest.mark.parametrize("kind", [*TRANSFORMERS, "lstm", "bow"])
 def test_a_victim_learns_and_reads_back_and_ignores_its_batch(prepare, tiny, demo, tmp_path, kind):
     if kind in TRANSFORMERS:
-        victim = prepare("hf", model=str(tiny(kind)), lr=2e-3, epochs=16, batch_size=16).build()
+        victim = prepare("hf", model=str(tiny(kind)), lr=2e-3, epochs=5, batch_size=16).build()
     else:
         victim = prepare(kind).build()
     trained, test = victim.train(marked(demo.train[:480]), [], 3, seed=0), marked(demo.dev[:40])

@@ -42,18 +42,20 @@ def listing(name: Annotated[str | None, typer.Argument(help="Show this one's opt
 
 
 def _print_method(spec: "Spec[Any]") -> None:
-    from bkdbench.cli.tables import plain_table
+    from rich.padding import Padding
 
     for trait in ("stages", "needs", "capabilities"):
         if values := getattr(spec, trait, ()):
             console().print(inert(f"{trait.capitalize()}: {', '.join(values)}"))
-    table = plain_table("option", "quick", "paper", "meaning")
     for key, field in spec.options.model_fields.items():
         default = "(required)" if field.is_required() else field.get_default(call_default_factory=True)
-        values = ({**spec.defaults, **spec.presets.get(preset, {})}.get(key, default) for preset in ("quick", "paper"))
-        table.add_row(*map(inert, (f"{spec.name}.{key}", *map(_as_typed, values), field.description or "")))
-    if table.rows:
-        console().print("", table)
+        quick, paper = (
+            _as_typed({**spec.defaults, **spec.presets.get(preset, {})}.get(key, default))
+            for preset in ("quick", "paper")
+        )
+        console().print()
+        console().print(inert(f"{spec.name}.{key}={paper}" + ("" if quick == paper else f" (quick: {quick})")))
+        console().print(Padding.indent(inert(field.description or "", "dim"), 4))
 
 
 def _as_typed(value: object) -> str:
