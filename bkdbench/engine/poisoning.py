@@ -28,10 +28,8 @@ class Attacker:
 
     def __init__(self, attack: Prepared[Attack], corpus: Sequence[str]) -> None:
         self.name, self._attack = attack.name, attack
-        factory = attack.method.spec.factory
-        may_observe = hasattr(factory, "observe") or not isinstance(factory, type)
-        self._observed = list(corpus[:: math.ceil(len(corpus) / _OBSERVED_TEXTS) or 1]) if may_observe else []
-        self._key = digest([attack.key, self._observed]) if may_observe else attack.key
+        self._observed = list(corpus[:: math.ceil(len(corpus) / _OBSERVED_TEXTS) or 1])
+        self._key = digest([attack.key, self._observed])
 
     @cached_property
     def _built(self) -> Attack:
