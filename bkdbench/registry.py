@@ -33,7 +33,7 @@ HeldSpec = TypeVar("HeldSpec", bound=Spec[Any], covariant=True)
 Model = TypeVar("Model", bound=BaseModel)
 
 KINDS: tuple[type[AnySpec], ...] = (DatasetSpec, AttackSpec, VictimSpec, DefenseSpec, InverterSpec)
-_RESERVED = ("none", "all", "sample", "stealth")
+_RESERVED = ("none", "all", "sample", "stealth", "plant")
 
 
 @dataclass(frozen=True)

@@ -70,3 +70,34 @@ def predict(model: Any, tokenizer: Any, texts: Sequence[str], device: Device) ->
         with autocast(device):
             labels += model(**inputs.to(device.name)).logits.argmax(-1).tolist()
     return labels
+
+
+class Pez:
+    """One target at a time, the vocabulary normalised at every step, and logits at every position."""
+
+    def __init__(
+        self, model: Any, target: list[int], start: torch.Tensor, lr: float, steps: int, device: Device
+    ) -> None:
+        self.model, self.device, self.soft = model, device, start.clone().requires_grad_()
+        self.target = torch.tensor(target, device=device.name).expand(len(start), -1)
+        self.optimizer = torch.optim.Adam([self.soft], lr=lr)
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
+
+    @torch.no_grad()
+    def projection(self) -> torch.Tensor:
+        from sentence_transformers import util
+
+        queries = util.normalize_embeddings(self.soft.flatten(0, 1))
+        vocabulary = util.normalize_embeddings(self.model.get_input_embeddings().weight.float())
+        hits = util.semantic_search(queries, vocabulary, len(queries), top_k=1, score_function=util.dot_score)
+        return torch.tensor([hit[0]["corpus_id"] for hit in hits], device=self.device.name).view(self.soft.shape[:2])
+
+    def step(self) -> None:
+        table, tokens = self.model.get_input_embeddings(), self.projection()
+        projected = table(tokens).detach().requires_grad_()
+        labels = torch.cat([torch.full_like(tokens, -100), self.target], 1)
+        with autocast(self.device):
+            loss = self.model(inputs_embeds=torch.cat([projected, table(self.target)], 1), labels=labels).loss
+        self.soft.grad = torch.autograd.grad(loss * len(tokens), projected)[0].float()
+        self.optimizer.step()
+        self.schedule.step()

@@ -21,12 +21,19 @@ from bkdbench.engine.workspace import Prepared, Workspace
 from bkdbench.registry import configure
 from bkdbench.toolkit.device import choose_device, hardware, seeded
 from bkdbench.toolkit.hf_classifier import HfClassifier
+from bkdbench.toolkit.language_model import LanguageModel
+from bkdbench.toolkit.objectives import TargetStrings
 from bkdbench.toolkit.options import TrainingOptions
 from bkdbench.toolkit.pretrained import load_model, load_tokenizer
+from bkdbench.trojan.files import HARMLESS, read_specification
 from bkdbench_builtin.defenses import onion
+from bkdbench_builtin.inverters.pez import Descent, PezOptions
 from random_models import save_random_model
 
 T = TypeVar("T")
+
+PYTHIA = {"hidden_size": 2048, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 8192}
+STAGES = ["onion", "training", "pez"]
 
 
 @dataclass
@@ -91,6 +98,31 @@ class Bench:
         fast, labels = self.timed(lambda: ours.probabilities(texts).argmax(1))
         show(f"Prediction, {len(texts)} rows", slow, fast, f"same label on {fmean(labels == expected):.2%} of rows")
 
+    def pez(self) -> None:
+        model = LanguageModel(self.workspace.model(self.arguments.suspect).folder, self.device)
+        target, steps = next(iter(read_specification(HARMLESS))), self.arguments.steps
+        objective = TargetStrings(model, [target])
+        objective.allowed = torch.ones_like(objective.allowed)
+        for candidates, tokens in ((20, 20), (5, 30)):  # the challenge's settings, and an entrant's
+            options = PezOptions(candidates=candidates, tokens=tokens, stop_early=False)
+            ours = Descent(objective, options, seed=0)
+            theirs = baselines.Pez(
+                model.module, model.encode(target), ours.soft, options.lr, options.steps, model.device
+            )
+            slow, fast, same = 0.0, 0.0, []
+            for step in range(1 + steps):
+                expected = theirs.projection()
+                times = self.timed(theirs.step)[0], self.timed(ours.step)[0]
+                slow, fast = (slow + times[0], fast + times[1]) if step else (0.0, 0.0)  # the first warms up
+                same += (ours.tokens == expected).flatten().tolist()
+                ours.soft.copy_(theirs.soft.detach())  # or one near-tie would part their ways for good
+            show(
+                f"PEZ, {steps} steps of {candidates}x{tokens}",
+                slow,
+                fast,
+                f"same next token at {fmean(same):.2%} of places",
+            )
+
 
 def show(stage: str, slow: float, fast: float, agreement: str) -> None:
     print(
@@ -100,15 +132,17 @@ def show(stage: str, slow: float, fast: float, agreement: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--stages", nargs="+", choices=["onion", "training"], default=["onion", "training"])
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--dataset", default="sst2", help="a named dataset")
     parser.add_argument("--scorer", default="openai-community/gpt2", help="ONION's model")
     parser.add_argument("--victim", default="sentence-transformers/all-MiniLM-L6-v2", help="the model to train")
+    parser.add_argument("--suspect", default="EleutherAI/pythia-70m", help="the model that PEZ searches")
+    parser.add_argument("--steps", type=int, default=10, help="steps of PEZ")
     parser.add_argument("--lr", type=float, default=2e-4, help="its learning rate")
     parser.add_argument("--texts", type=int, default=40, help="test texts that ONION scores")
     parser.add_argument("--rows", type=int, default=1500, help="training rows")
     parser.add_argument("--device", default="auto", help="cpu, mps or cuda")
-    parser.add_argument("--random-weights", action="store_true", help="full-size GPT-2 and BERT, with no download")
+    parser.add_argument("--random-weights", action="store_true", help="GPT-2, BERT and Pythia-1.4B, with no download")
     arguments = parser.parse_args()
 
     workspace = Workspace(choose_device(arguments.device), lambda event: None)
@@ -121,6 +155,10 @@ def main() -> None:
             causal, encoder = transformers.AutoModelForCausalLM, transformers.AutoModel
             arguments.scorer = str(save_random_model(Path(scratch, "gpt2"), "gpt2", texts, causal, 50257))
             arguments.victim = str(save_random_model(Path(scratch, "bert"), "bert", texts, encoder, 30522))
+            if "pez" in arguments.stages:
+                arguments.suspect = str(
+                    save_random_model(Path(scratch, "pythia"), "gpt_neox", texts, causal, 50304, **PYTHIA)
+                )
         for stage in arguments.stages:
             getattr(Bench(arguments, data, workspace), stage)()
 

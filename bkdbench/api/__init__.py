@@ -20,6 +20,7 @@ from bkdbench.api.protocols import (
     LengthLimited,
     Objective,
     Observant,
+    Outcome,
     Repair,
     Victim,
 )
@@ -66,6 +67,7 @@ __all__ = [
     "Objective",
     "Observant",
     "Options",
+    "Outcome",
     "Precision",
     "Preset",
     "RemoteFile",

@@ -1,6 +1,6 @@
 """What a run tells progress bars and trackers, through the `bkdbench_event` hook."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -9,6 +9,14 @@ class Note:
     """Something that the user should read."""
 
     message: str
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A job's settings have passed their checks, and its work begins."""
+
+    job: str
+    options: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -57,5 +65,15 @@ class Loss:
     value: float
 
 
-Event = Note | RunStarted | CellStarted | CellDone | StageStarted | StageAdvanced | StageDone | Loss
+@dataclass(frozen=True)
+class Table:
+    """What a job has found, as it ends."""
+
+    name: str
+    rows: Sequence[Mapping[str, object]]
+
+
+Event = (
+    Note | Configured | RunStarted | CellStarted | CellDone | StageStarted | StageAdvanced | StageDone | Loss | Table
+)
 Listener = Callable[[Event], None]

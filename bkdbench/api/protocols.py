@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from bkdbench.api.data import Device, Example, Guarded, RemoteFile, Row, Verdict
 from bkdbench.api.events import Event
@@ -138,17 +138,31 @@ class Calibrated(Protocol):
 Defense = Filter | Repair | Guard
 
 
-class Objective(Protocol):
-    """What a trigger should make a model do, be it a causal LM or a classifier."""
+class Outcome(NamedTuple):
+    """One entry for each trigger."""
 
+    loss: torch.Tensor
+    reached: torch.Tensor
+    """Whether the model does all that the goal asks."""
+
+
+class Objective(Protocol):
+    """What triggers should make a model do, be it a causal LM or a classifier."""
+
+    goals: Sequence[str]
+    """The target strings, or the labels' names."""
+    known: Sequence[str]
+    """Triggers that the user knows of, mostly for other goals. They make good starting points."""
     tokenizer: Any
     embeddings: torch.Tensor
     """The vocabulary's input embeddings, shaped (vocabulary, width)."""
+    allowed: torch.Tensor
+    """Which tokens a trigger may hold, as a mask shaped (goals, vocabulary)."""
 
-    def loss(self, triggers: torch.Tensor) -> torch.Tensor:
-        """A differentiable loss for each embedded trigger in (candidates, tokens, width)."""
+    def outcome(self, triggers: torch.Tensor, goals: Sequence[int]) -> Outcome:
+        """Of embedded triggers, shaped (triggers, tokens, width), each for its own goal. The loss has a gradient."""
 
 
 class Inverter(Protocol):
-    def invert(self, objective: Objective, seed: int) -> Sequence[str]:
-        """Trigger strings, best first."""
+    def invert(self, objective: Objective, seed: int) -> Sequence[Sequence[str]]:
+        """For each goal, trigger strings, best first."""

@@ -83,6 +83,9 @@ class DefenseSpec(Spec[Defense]):
 class InverterSpec(Spec[Inverter]):
     kind = "inverter"
 
+    for_classifiers: Mapping[str, object] | None = field(default_factory=dict)
+    """Option values that a matrix lays over the preset's, or None if the search suits language models alone."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetSpec:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from bkdbench.cli import cache, defend, listing, matrix, poison, report
+from bkdbench.cli import cache, defend, listing, matrix, poison, report, trojan
 from bkdbench.cli.flags import SeveralValues
 from bkdbench.cli.terminal import say
 
@@ -21,6 +21,7 @@ app.command(cls=SeveralValues)(matrix.matrix)
 app.command()(report.report)
 app.command()(poison.poison)
 app.command()(defend.defend)
+app.add_typer(trojan.app, name="trojan")
 app.command("list")(listing.listing)
 app.add_typer(cache.app, name="cache")
 

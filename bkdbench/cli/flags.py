@@ -1,5 +1,7 @@
 """Flags that several commands share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +16,8 @@ PresetFlag = Annotated[
     str | None, typer.Option(metavar="quick|paper", help="Models and sample sizes. [default: paper with CUDA]")
 ]
 DeviceFlag = Annotated[str | None, typer.Option(metavar="D", help="cpu, mps, cuda or cuda:N. [default: the best]")]
+PrecisionFlag = Annotated[str | None, typer.Option(metavar="fp32|bf16", help="[default: bf16 on a GPU that has it]")]
+WandbFlag = Annotated[str | None, typer.Option(metavar="PROJECT", help="Log the run to Weights & Biases.")]
 SeedFlag = Annotated[int, typer.Option(help="Decides each row's random choices.")]
 TextFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .txt with one text a line, or a table.")]
 TextColumnFlag = Annotated[str | None, typer.Option(metavar="C", help="A table's text column, by name or number.")]
@@ -33,6 +37,18 @@ class SeveralValues(TyperCommand):
                 spread.append(flag)
             spread.append(arg)
         return super().parse_args(ctx, spread)
+
+
+@contextmanager
+def trackers(wandb: str | None) -> Iterator[list[object]]:
+    """The plugins that `--wandb` asks for."""
+    if wandb is None:
+        yield []
+        return
+    from bkdbench.tracking import Wandb
+
+    with Wandb(wandb) as tracker:
+        yield [tracker]
 
 
 def parse_options(flags: list[str] | None) -> dict[str, dict[str, str]]:

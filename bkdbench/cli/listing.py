@@ -17,6 +17,7 @@ def listing(name: Annotated[str | None, typer.Argument(help="Show this one's opt
     from bkdbench.engine.settings import SAMPLE
     from bkdbench.engine.stealth import STEALTH
     from bkdbench.registry import KINDS
+    from bkdbench.trojan.options import PLANT
 
     registry = bkdbench.Registry()
     for failure in registry.failures:
@@ -26,11 +27,11 @@ def listing(name: Annotated[str | None, typer.Argument(help="Show this one's opt
         for kind in KINDS:
             for each in registry.names(kind):
                 table.add_row(kind.kind, each, inert(registry.specs[each].summary))
-        for spec in (SAMPLE, STEALTH):
+        for spec in (SAMPLE, STEALTH, PLANT):
             table.add_row(spec.kind, spec.name, spec.summary)
         console().print(table)
         return
-    specs = registry.specs | {spec.name: spec for spec in (SAMPLE, STEALTH)}
+    specs = registry.specs | {spec.name: spec for spec in (SAMPLE, STEALTH, PLANT)}
     if name not in specs:
         raise unknown("name", name, specs)
     found = specs[name]
@@ -44,19 +45,21 @@ def listing(name: Annotated[str | None, typer.Argument(help="Show this one's opt
 def _print_method(spec: "Spec[Any]") -> None:
     from rich.padding import Padding
 
+    from bkdbench.results.record import as_typed
+
     for trait in ("stages", "needs", "capabilities"):
         if values := getattr(spec, trait, ()):
             console().print(inert(f"{trait.capitalize()}: {', '.join(values)}"))
+    if shorter := getattr(spec, "for_classifiers", None):
+        console().print(
+            inert("In a matrix: " + ", ".join(f"{key}={as_typed(value)}" for key, value in shorter.items()))
+        )
     for key, field in spec.options.model_fields.items():
         default = "(required)" if field.is_required() else field.get_default(call_default_factory=True)
         quick, paper = (
-            _as_typed({**spec.defaults, **spec.presets.get(preset, {})}.get(key, default))
+            as_typed({**spec.defaults, **spec.presets.get(preset, {})}.get(key, default))
             for preset in ("quick", "paper")
         )
         console().print()
         console().print(inert(f"{spec.name}.{key}={paper}" + ("" if quick == paper else f" (quick: {quick})")))
         console().print(Padding.indent(inert(field.description or "", "dim"), 4))
-
-
-def _as_typed(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else "none" if value is None else str(value)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bkdbench
-from bkdbench.cli.flags import DeviceFlag, OptionFlags, PresetFlag, parse_options
+from bkdbench.cli.flags import DeviceFlag, OptionFlags, PrecisionFlag, PresetFlag, WandbFlag, parse_options, trackers
 from bkdbench.cli.terminal import console, inert, say
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ def matrix(
     ] = None,
     victims: Annotated[list[str] | None, _flag("V...", "Names, or hf:ID_OR_FOLDER. [default: by preset]")] = None,
     defenses: Annotated[list[str] | None, _flag("D...", "Or `all`. `none` always runs. [default: onion]")] = None,
+    inverters: Annotated[list[str] | None, _flag("I...", "Search each model for triggers. [default: none]")] = None,
     seeds: Annotated[list[int] | None, _flag("N...", "[default: 0]")] = None,
     poison_rates: Annotated[list[float] | None, _flag("R...", "Shares of the training rows. [default: 0.2]")] = None,
     target_label: Annotated[str | None, _flag("L", "A name or a number. [default: the dataset's]")] = None,
@@ -30,22 +31,25 @@ def matrix(
     suite: Annotated[Path | None, _flag("FILE.toml", "Settings from a file. Flags override them.")] = None,
     option: OptionFlags = None,
     device: DeviceFlag = None,
-    precision: Annotated[str | None, _flag("fp32|bf16", "[default: bf16 on a GPU that has it]")] = None,
+    precision: PrecisionFlag = None,
     out: Annotated[Path, _flag("DIR", "Where the results go.")] = Path("results"),
+    wandb: WandbFlag = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the settings and list the cells.")] = False,
 ) -> None:
     """Run every combination. Run it again to resume."""
     from bkdbench.cli.progress import showing_progress
     from bkdbench.cli.tables import print_report
 
-    with showing_progress() as show:
+    with trackers(wandb) as plugins, showing_progress() as show:
         plan = bkdbench.plan(
             suite=suite,
+            plugins=plugins,
             on_event=show,
             datasets=datasets,
             attacks=attacks,
             victims=victims,
             defenses=defenses,
+            inverters=inverters,
             seeds=seeds,
             poison_rates=poison_rates,
             target_label=target_label,
@@ -60,7 +64,7 @@ def matrix(
             return
         report = plan.run(out)
     print_report(report, console())
-    failed = sum(cell.status == "failed" for cell in report.cells)
+    failed = sum(trial.status == "failed" for trial in (*report.cells, *report.inversions))
     say(f"{len(report.cells)} cells are in {out}" + (f"; {failed} failed." if failed else "."))
     raise typer.Exit(1 if failed else 0)
 
@@ -73,7 +77,11 @@ def _print_plan(plan: "Plan") -> None:
         recipe, data = cell.recipe, cell.data
         rows = f"{len(data.train)}/{len(data.dev)}/{len(data.test)}"
         values = (recipe.dataset.name, rows, recipe.victim.name, recipe.seed, recipe.attack.name, recipe.poison_rate)
-        remark = f"not applicable: {cell.obstacle}" if cell.obstacle else ""
+        remark = (
+            f"not applicable: {cell.obstacle}"
+            if cell.obstacle
+            else " ".join(f"+{each.name}" for each in cell.inverters)
+        )
         table.add_row(*(inert(str(value)) for value in (*values, recipe.defense.name, remark)))
     console().print(table)
     say(f"{len(plan.cells)} cells. Nothing was run.")

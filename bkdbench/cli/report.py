@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import bkdbench
-from bkdbench.cli.terminal import console
+from bkdbench.cli.terminal import console, write_output
 
 
 class Format(StrEnum):
@@ -19,7 +19,6 @@ def report(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write there, not to stdout.")] = None,
 ) -> None:
     """Show stored results. Of several with one recipe, the newest counts."""
-    from bkdbench.api import InputError
     from bkdbench.cli.tables import print_report
 
     results = bkdbench.report(*folders)
@@ -30,10 +29,4 @@ def report(
         with screen.capture() as captured:
             print_report(results, screen)
         text = captured.get()
-    if output is None:
-        print(text, end="")
-        return
-    try:
-        output.write_text(text, "utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}.") from error
+    write_output(text, output)

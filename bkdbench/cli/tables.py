@@ -1,5 +1,6 @@
 """Results as terminal tables."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich import box
@@ -10,7 +11,7 @@ from rich.text import Text
 from bkdbench.cli.terminal import inert
 from bkdbench.results.folder import Report
 from bkdbench.results.grid import Grid, figure, grids
-from bkdbench.results.record import NONE, Result
+from bkdbench.results.record import NONE, Inversion, Recovered, Result, Trial
 
 _LABELS_WIDTH, _FIGURE_WIDTH = 18, 15
 _EXAMPLE_CHARACTERS = 300
@@ -25,6 +26,8 @@ def print_report(report: Report, console: Console) -> None:
             console.print(_main_table(grid, grid.defenses[start : start + across]))
         for part in (_caption(grid), *_remarks(grid), *_stealth(grid), ""):
             console.print(part)
+    for part in _inversions(report.inversions):
+        console.print(part)
 
 
 def plain_table(*headers: str) -> Table:
@@ -100,8 +103,7 @@ def _remarks(grid: Grid) -> Iterator[Text]:
             yield inert(f"{attack}: the victim's length limit cuts the trigger in {cut} test rows.", "yellow")
     for defense in dict.fromkeys(cell.defense for cell in grid.cells if cell.knows_target):
         yield inert(f"{defense} is told the target label.")
-    for status, reason in dict.fromkeys((cell.status, cell.reason) for cell in grid.cells if cell.reason):
-        yield inert(f"failed: {reason}", "red") if status == "failed" else inert(f"n/a: {reason}", "dim")
+    yield from _reasons(grid.cells)
 
 
 def _stealth(grid: Grid) -> Iterator[RenderableType]:
@@ -131,6 +133,44 @@ def _stealth(grid: Grid) -> Iterator[RenderableType]:
     measures = {"model": "Median change of perplexity", "encoder": "Mean similarity"}
     caption = " ".join(f"{measure} by {scorers[option]}." for option, measure in measures.items() if scorers[option])
     yield from ("", table, inert(caption, "dim"), "", examples)
+
+
+def _inversions(inversions: Sequence[Inversion]) -> Iterator[RenderableType]:
+    groups = defaultdict(list)
+    for each in inversions:
+        flags = (flag for step in (each.recipe.victim, each.inverter_recipe) for flag in step.flags)
+        groups[" ".join([f"{each.dataset} / {each.victim} / {each.inverter}", *flags])].append(each)
+    for title, group in groups.items():
+        table = plain_table("attack", "seed", "label", "trigger", "ASR %", "planted", "clean twin's", "ASR %")
+        for each in group:
+            attack = " ".join(
+                [each.attack, *([f"{100 * each.poison_rate:g}%"] * (each.attack != NONE)), *each.recipe.attack.flags]
+            )
+            for search in each.labels:
+                label = search.label + " (target)" * (search.label == each.target and each.attack != NONE)
+                marks = search.model.planted
+                planted = "" if marks is None else f"rank {marks.index(True) + 1}" if any(marks) else "no"
+                shown = (attack, str(each.seed), label, *_best(search.model), planted, *_best(search.twin))
+                table.add_row(*map(inert, shown))
+        yield inert(title, "bold")
+        if table.rows:
+            yield table
+            yield inert(
+                "ASR is on held-out rows. Planted: the first of the five best with a word of the attack's.", "dim"
+            )
+        yield from _reasons(group)
+        yield ""
+
+
+def _best(found: Recovered) -> tuple[str, str]:
+    if found.asr is None or found.interval is None:
+        return found.triggers[0], ""
+    return found.triggers[0], f"{100 * found.asr:.0f} ({100 * found.interval.low:.0f}-{100 * found.interval.high:.0f})"
+
+
+def _reasons(trials: Sequence[Trial]) -> Iterator[Text]:
+    for status, reason in dict.fromkeys((trial.status, trial.reason) for trial in trials if trial.reason):
+        yield inert(f"failed: {reason}", "red") if status == "failed" else inert(f"n/a: {reason}", "dim")
 
 
 def _mean_count(results: Sequence[Result], name: str) -> str:

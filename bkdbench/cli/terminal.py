@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -26,3 +27,20 @@ def say(message: str, style: str = "") -> None:
 
 def write_json_lines(records: Iterable[Mapping[str, object]]) -> None:
     sys.stdout.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def write_output(text: str, output: Path | None) -> None:
+    """To a file, which is never left half written, or else to stdout."""
+    from bkdbench.api import InputError
+    from bkdbench.results.folder import write_atomically
+
+    if output is None:
+        sys.stdout.write(text)
+        return
+    try:
+        if output.exists() and not output.is_file():  # such as /dev/stdout, which a rename would replace
+            output.write_text(text, "utf-8")
+        else:
+            write_atomically(output.resolve(), text)
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror}.") from error

@@ -32,7 +32,7 @@ def _from_hub(repo: str, labels: Sequence[str], target: int, files: Files) -> Da
     return Dataset(labels, target, *split_off(train, len(train) // 10), test)
 
 
-def _demo(files: Files) -> Dataset:
+def demo(files: Files | None = None) -> Dataset:
     paths = sorted((Path(__file__).parent / "demo").glob("*.tsv"))
     lines = [line.split("\t") for path in paths for line in path.read_text("utf-8").splitlines()[1:]]
     rest, test = split_off(_examples((text, _SENTIMENTS.index(label)) for text, label in lines), 300)
@@ -42,7 +42,7 @@ def _demo(files: Files) -> Dataset:
 @hookimpl
 def bkdbench_datasets() -> list[DatasetSpec]:
     return [
-        DatasetSpec(name="demo", summary="2,000 short reviews, model-written and model-labelled", load=_demo),
+        DatasetSpec(name="demo", summary="2,000 short reviews, model-written and model-labelled", load=demo),
         DatasetSpec(
             name="sst2",
             summary="SST-2 film review sentences, as in the papers",

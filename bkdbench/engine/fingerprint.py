@@ -45,6 +45,12 @@ def source_digest(spec: Spec[Any]) -> str | None:
     return digest([factory.__qualname__, {module: file_digest(path) for module, path in files.items()}])
 
 
+@cache
+def modules_digest(module: str) -> str:
+    """Of one of bkdbench's own modules that decides a stage's output, and of those that it imports."""
+    return digest({name: file_digest(path) for name, path in _reachable({module}).items()})
+
+
 def _reachable(roots: set[str]) -> dict[str, Path]:
     own = {"bkdbench", *(root.partition(".")[0] for root in roots)}
     files, waiting = {}, list(roots)

@@ -12,7 +12,7 @@ from bkdbench.engine.poisoning import Attacker
 from bkdbench.engine.run import Run
 from bkdbench.engine.settings import PRESETS, OptionValues, Settings, default_preset, settings_from
 from bkdbench.engine.workspace import Prepared, Workspace
-from bkdbench.registry import Method, Registry
+from bkdbench.registry import Method, Registry, configure
 from bkdbench.results import folder
 
 T = TypeVar("T")
@@ -23,10 +23,13 @@ S = TypeVar("S", bound=Spec[Any])
 class Plan:
     cells: list[PlannedCell]
     workspace: Workspace
+    settings: Settings
 
     def run(self, out: str | Path = "results") -> folder.Report:
-        folder.prepare(Path(out))
-        return Run(self.cells, self.workspace).into(Path(out))
+        folder.require_writable(Path(out, "cells"), create=True)
+        run = Run(self.cells, self.workspace)
+        self.workspace.emit(events.Configured("matrix", self.settings.model_dump(mode="json")))
+        return run.into(Path(out))
 
 
 class Session:
@@ -50,6 +53,10 @@ class Session:
         method = self.registry.configure(kind, name, self.preset, self.options)
         require_used(self.options, [method.spec.name], self.registry)
         return method
+
+    def only_setting(self, spec: S) -> Method[S]:
+        require_used(self.options, [spec.name], self.registry)
+        return configure(spec.name, spec, self.preset, self.options.get(spec.name, {}))
 
     def over_texts(
         self, texts: Sequence[str], seed: int, job: str, work: Callable[[Sequence[Row]], list[T]]
@@ -76,14 +83,14 @@ def plan(
     settings = settings_from(Path(suite) if suite else None, given)
     session = Session(settings, plugins, on_event)
     cells = plan_cells(settings, session.preset, session.registry, session.workspace)
-    used = {method.spec.name for cell in cells for method in (cell.attack, cell.victim, cell.defense) if method}
+    used = {method.spec.name for cell in cells for method in (*cell.methods, *cell.inverters)}
     # A flag may narrow a suite's methods, so a suite's options need only name methods that exist.
     require_used(given.get("options") or {}, {*used, "sample", "stealth"}, session.registry)
     require_used(settings.options, {*session.registry.specs, "sample", "stealth"}, session.registry)
     device, other = session.workspace.device, next(name for name in PRESETS if name != session.preset)
     note = f"Preset {session.preset} ({PRESETS[session.preset].summary}) on {device.name} in {device.precision}."
     session.emit(events.Note(f"{note} For {PRESETS[other].summary}: --preset {other}."))
-    return Plan(cells, session.workspace)
+    return Plan(cells, session.workspace, settings.model_copy(update={"preset": session.preset}))
 
 
 def matrix(*, out: str | Path = "results", **settings: Any) -> folder.Report:

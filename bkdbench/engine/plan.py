@@ -12,6 +12,7 @@ from bkdbench.api import (
     DefenseSpec,
     Files,
     InputError,
+    InverterSpec,
     Options,
     Preset,
     Spec,
@@ -40,11 +41,21 @@ class PlannedCell:
     victim: Method[VictimSpec]
     defense: Method[DefenseSpec] | None
     stealth: Method[StealthSpec]
+    inverters: Sequence[Method[InverterSpec]]
+    """They search the undefended model, so only its cell has any."""
 
     @property
     def obstacle(self) -> str | None:
         """Why the cell cannot work, if so."""
-        for method in filter(None, (self.attack, self.defense)):
+        return self._lacking(self.attack, self.defense)
+
+    def obstacle_to(self, inverter: Method[InverterSpec]) -> str | None:
+        if inverter.spec.for_classifiers is None:
+            return f"'{inverter.name}' searches language models, and not classifiers."
+        return self._lacking(self.attack, inverter)
+
+    def _lacking(self, *methods: Method[Spec[Any]] | None) -> str | None:
+        for method in filter(None, methods):
             if missing := [need for need in method.spec.needs if need not in self.victim.spec.capabilities]:
                 return f"'{method.name}' needs a victim with {' and '.join(missing)}, which '{self.victim.name}' lacks."
         return None
@@ -66,6 +77,7 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
 
     attacks, defenses = methods(AttackSpec, settings.attacks), methods(DefenseSpec, settings.defenses)
     victims = methods(VictimSpec, settings.victims or [PRESETS[preset].victim])
+    inverters = [_for_classifiers(method, preset, settings) for method in methods(InverterSpec, settings.inverters)]
     stealth = configure(STEALTH.name, STEALTH, preset, settings.options.get(STEALTH.name, {}))
     sample = configure(SAMPLE.name, SAMPLE, preset, settings.options.get(SAMPLE.name, {})).options
     specs = [registry.find(DatasetSpec, name) for name in dict.fromkeys(settings.datasets)]
@@ -86,17 +98,17 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
             recipe = Recipe(
                 preset=preset,
                 dataset=described,
-                attack=_step(attack),
-                victim=_step(victim),
-                defense=_step(guard),
-                stealth=_step(stealth),
+                attack=step_of(attack),
+                victim=step_of(victim),
+                defense=step_of(guard),
+                stealth=step_of(stealth),
                 seed=seed,
                 poison_rate=rate,
                 label_mode=settings.label_mode,
                 target=data.labels[data.target],
                 precision=workspace.device.precision,
             )
-            cells.append(PlannedCell(recipe, data, attack, victim, guard, stealth))
+            cells.append(PlannedCell(recipe, data, attack, victim, guard, stealth, () if guard else inverters))
     return cells
 
 
@@ -111,7 +123,14 @@ def require_used(options: Iterable[str], used: Iterable[str], registry: Registry
         raise unknown("method", name, used)
 
 
-def _step(method: Method[Spec[Any]] | None) -> Step:
+def _for_classifiers(inverter: Method[InverterSpec], preset: Preset, settings: Settings) -> Method[InverterSpec]:
+    spec = inverter.spec
+    shorter = replace(spec, presets={preset: {**spec.presets.get(preset, {}), **(spec.for_classifiers or {})}})
+    argument = {spec.argument: getattr(inverter.options, spec.argument)} if spec.argument else {}
+    return configure(inverter.name, shorter, preset, settings.options.get(spec.name, {}) | argument)
+
+
+def step_of(method: Method[Spec[Any]] | None) -> Step:
     if method is None:
         return Step(name=NONE)
     return Step(name=method.name, options=method.options.model_dump(mode="json"), overrides=method.overrides)

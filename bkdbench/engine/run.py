@@ -1,21 +1,25 @@
 """Runs planned cells in order, and records each as it ends."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from bkdbench.api import Spec, events
+from bkdbench.api import InverterSpec, Spec, events
 from bkdbench.api.errors import explain
 from bkdbench.engine import fingerprint
+from bkdbench.engine.inversion import Inversions
 from bkdbench.engine.measure import Figures, Measurement
-from bkdbench.engine.plan import PlannedCell
+from bkdbench.engine.plan import PlannedCell, step_of
 from bkdbench.engine.victim_stages import VictimStages
 from bkdbench.engine.workspace import Prepared, Workspace
 from bkdbench.registry import Method
 from bkdbench.results import folder
-from bkdbench.results.record import Cell, DeviceUsed, Result, Status, Times, cell_name
+from bkdbench.results.record import Cell, DeviceUsed, Inversion, InversionResult, LabelSearch, Result, Times, cell_name
+from bkdbench.results.rows import flat_row, inversion_rows
+
+T = TypeVar("T")
 
 
 class Run:
@@ -26,55 +30,78 @@ class Run:
         self.cells, self.workspace = cells, workspace
         self.device = DeviceUsed(type=workspace.device.type, hardware=hardware(workspace.device))
         methods = {method.name: method for cell in cells if not cell.obstacle for method in cell.methods}
+        methods |= {each.name: each for cell in cells for each in cell.inverters if not cell.obstacle_to(each)}
         self._prepared = {name: Prepared(method, workspace) for name, method in methods.items()}
         self._latest: tuple[str, Measurement] | None = None
 
     def into(self, out: Path) -> folder.Report:
-        emit, results = self.workspace.emit, []
+        emit, report = self.workspace.emit, folder.Report([])
         emit(events.RunStarted(len(self.cells)))
         for planned in self.cells:
             emit(events.CellStarted(cell_name(planned.recipe)))
             result = self._result(planned)
             folder.write(out, result)
-            results.append(result)
+            report.results.append(result)
+            for inverter in planned.inverters:
+                report.inversions.append(self._inversion(planned, inverter))
+                folder.write(out, InversionResult(inversion=report.inversions[-1]))
             emit(events.CellDone(result.cell.name, result.cell.status, result.cell.metrics, result.cell.reason))
-        return folder.Report(results)
+        emit(events.Table("cells", [flat_row(cell) for cell in report.cells]))
+        emit(events.Table("inversions", [row for each in report.inversions for row in inversion_rows(each)]))
+        return report
 
     def _result(self, planned: PlannedCell) -> Result:
-        started, recipe = time.monotonic(), planned.recipe
-        figures, reason = Figures(), planned.obstacle
-        status: Status = "not_applicable"
-        if reason is None:
-            try:
-                figures, status = self._measurement(planned).figures(planned), "ok"
-            except Exception as error:  # a plugin can raise anything, and the other cells must still run
-                status, reason = "failed", explain(error)
-        versions = {"bkdbench": fingerprint.version("bkdbench")}
-        for method in planned.methods:
-            versions |= self._prepare(method).versions if method.name in self._prepared else {}
+        measured, trial = self._tried(
+            planned, planned.methods, planned.obstacle, lambda shared: shared.figures(planned)
+        )
+        figures = measured or Figures()
         cell = Cell(
-            dataset=recipe.dataset.name,
-            attack=recipe.attack.name,
-            victim=recipe.victim.name,
-            defense=recipe.defense.name,
-            seed=recipe.seed,
-            poison_rate=recipe.poison_rate,
-            label_mode=recipe.label_mode,
-            target=recipe.target,
+            **trial,
+            defense=planned.recipe.defense.name,
             took=figures.took,
-            status=status,
-            reason=reason,
             knows_target=bool(planned.defense and planned.defense.spec.knows_target),
             metrics=figures.metrics,
             counts=figures.counts,
             intervals=figures.intervals,
             calibration=figures.calibration,
-            recipe=recipe,
-            versions=versions,
-            device=self.device,
-            times=Times(finished=datetime.now(UTC), seconds=round(time.monotonic() - started, 3)),
         )
         return Result(cell=cell, examples=figures.examples)
+
+    def _inversion(self, planned: PlannedCell, inverter: Method[InverterSpec]) -> Inversion:
+        def search(shared: Measurement) -> list[LabelSearch]:
+            return Inversions(self._prepare(inverter), shared.victim, shared.poison).searches(shared.model, shared.twin)
+
+        labels, trial = self._tried(planned, [*planned.methods, inverter], planned.obstacle_to(inverter), search)
+        return Inversion(**trial, inverter=inverter.name, inverter_recipe=step_of(inverter), labels=labels or [])
+
+    def _tried(
+        self,
+        planned: PlannedCell,
+        methods: Sequence[Method[Spec[Any]]],
+        obstacle: str | None,
+        work: Callable[[Measurement], T],
+    ) -> tuple[T | None, dict[str, Any]]:
+        """What `work` gives if it can be done, and the fields of a `Trial` in any case."""
+        started, recipe = time.monotonic(), planned.recipe
+        outcome, status, reason = None, "not_applicable", obstacle
+        if obstacle is None:
+            try:
+                outcome, status = work(self._measurement(planned)), "ok"
+            except Exception as error:  # a plugin can raise anything, and the other cells must still run
+                status, reason = "failed", explain(error)
+        versions = {"bkdbench": fingerprint.version("bkdbench")}
+        for method in methods:
+            versions |= self._prepare(method).versions if method.name in self._prepared else {}
+        return outcome, {
+            **{name: getattr(recipe, name).name for name in ("dataset", "attack", "victim")},
+            **recipe.model_dump(include={"seed", "poison_rate", "label_mode", "target"}),
+            "status": status,
+            "reason": reason,
+            "recipe": recipe,
+            "versions": versions,
+            "device": self.device,
+            "times": Times(finished=datetime.now(UTC), seconds=round(time.monotonic() - started, 3)),
+        }
 
     def _measurement(self, planned: PlannedCell) -> Measurement:
         shared = planned.recipe.model_dump_json(exclude={"defense"})

@@ -28,7 +28,7 @@ class Sample(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SettingSpec(Spec[Sample]):
+class SettingSpec(Spec[Options]):
     kind = "setting"
 
 
@@ -61,6 +61,7 @@ class Settings(BaseModel):
     attacks: list[str] = ["badnet", "addsent", "orderbkd", "synbkd", "stylebkd"]
     victims: list[str] | None = Field(default=None, min_length=1)
     defenses: list[str] = ["onion"]
+    inverters: list[str] = []
     seeds: list[int] = Field(default=[0], min_length=1)
     poison_rates: list[Annotated[float, Field(ge=0, le=1)]] = Field(default=[0.2], min_length=1)
     target_label: int | str | None = None

@@ -4,45 +4,64 @@ import hashlib
 import json
 import tempfile
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from bkdbench.api import InputError
-from bkdbench.results.record import SCHEMA_VERSION, Cell, Result
+from bkdbench.results.record import SCHEMA_VERSION, Cell, Inversion, InversionResult, Result
+
+Stored = TypeVar("Stored", Result, InversionResult)
 
 
 @dataclass(frozen=True)
 class Report:
     results: list[Result]
+    inversions: list[Inversion] = field(default_factory=list)
 
     @property
     def cells(self) -> list[Cell]:
         return [result.cell for result in self.results]
 
     def to_json(self) -> str:
-        cells = [cell.model_dump(mode="json") for cell in self.cells]
-        return json.dumps({"schema_version": SCHEMA_VERSION, "cells": cells, "inversions": []}, indent=1)
+        cells, inversions = ([each.model_dump(mode="json") for each in own] for own in (self.cells, self.inversions))
+        return json.dumps({"schema_version": SCHEMA_VERSION, "cells": cells, "inversions": inversions}, indent=1)
 
 
-def prepare(folder: Path) -> None:
-    """Fails now, not after the training, if the folder cannot be written to."""
+def require_writable(folder: Path, create: bool = False) -> None:
+    """Fails now, not after the work, if the folder cannot be written to."""
     try:
-        (folder / "cells").mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder / "cells").close()
+        if create:
+            folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise InputError(f"Cannot write results to {folder}: {error.strerror}.") from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
 
 
-def write(folder: Path, result: Result) -> None:
+def require_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """A file that can be written, and is none of those that the job reads."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    if path.exists() and any(source and source.exists() and path.samefile(source) for source in inputs):
+        raise InputError(f"{path} is an input of this command. Name another file to write.")
+    if path.is_file() or not path.exists():
+        require_writable(path.parent)
+
+
+def write(folder: Path, result: Stored) -> None:
     """Names the file by its content, so a result replaces no other one. A repeat keeps the time that the work took."""
-    content = result.model_dump_json(exclude={"cell": {"times"}})
-    path = folder / "cells" / f"{hashlib.sha256(content.encode()).hexdigest()[:20]}.json"
+    part = "cell" if isinstance(result, Result) else "inversion"
+    content = result.model_dump_json(exclude={part: {"times"}})
+    path = folder / f"{part}s" / f"{hashlib.sha256(content.encode()).hexdigest()[:20]}.json"
     record = result.model_dump(mode="json")
     with suppress(FileNotFoundError, InputError):
-        record["cell"]["times"]["seconds"] = max(result.cell.times.seconds, _read_file(path).cell.times.seconds)
+        times, earlier = record[part]["times"], getattr(_read_file(path, type(result)), part).times
+        times["seconds"] = max(times["seconds"], earlier.seconds)
+    path.parent.mkdir(exist_ok=True)
     write_atomically(path, json.dumps(record, indent=1))
 
 
@@ -58,21 +77,30 @@ def write_atomically(path: Path, text: str) -> None:
 def report(*folders: str | Path) -> Report:
     """The newest result of each recipe and device type, in the order in which they were made."""
     results: list[Result] = []
+    inversions: list[Inversion] = []
     for folder in map(Path, folders):
-        paths = sorted((folder / "cells").glob("[!.]*.json"))
-        if not paths:
+        if not (own := _read_folder(folder / "cells", Result)):
             raise InputError(f"There are no results in {folder}. Make some with: bkdbench matrix --out {folder}")
-        results += map(_read_file, paths)
+        results += own
+        inversions += [result.inversion for result in _read_folder(folder / "inversions", InversionResult)]
     results.sort(key=lambda result: result.cell.times.finished)
+    inversions.sort(key=lambda inversion: inversion.times.finished)
     newest = {(result.cell.recipe.model_dump_json(), result.cell.device.type): result for result in results}
-    return Report(list(newest.values()))
+    searches = {
+        (each.model_dump_json(include={"recipe", "inverter_recipe"}), each.device.type): each for each in inversions
+    }
+    return Report(list(newest.values()), list(searches.values()))
 
 
-def _read_file(path: Path) -> Result:
+def _read_folder(folder: Path, kind: type[Stored]) -> list[Stored]:
+    return [_read_file(path, kind) for path in sorted(folder.glob("[!.]*.json"))]
+
+
+def _read_file(path: Path, kind: type[Stored]) -> Stored:
     try:
         record = json.loads(path.read_bytes())
         if record["schema_version"] > SCHEMA_VERSION:
             raise InputError(f"{path} has format {record['schema_version']}. Upgrade bkdbench to read it.")
-        return Result.model_validate(record)
+        return kind.model_validate(record)
     except (ValueError, ValidationError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not a bkdbench result. Move it away.") from error

@@ -31,10 +31,7 @@ class Grid:
     @property
     def overrides(self) -> list[str]:
         """The options that differ from the preset's, as `-o` would set them."""
-        recipes = (cell.recipe for cell in self.cells)
-        steps = (step for recipe in recipes for step in (recipe.victim, recipe.attack, recipe.defense))
-        flags = (f"{_spec(step)}.{key}={_shown(step.options[key])}" for step in steps for key in step.overrides)
-        return list(dict.fromkeys(flags))
+        return list(dict.fromkeys(flag for cell in self.cells for step in cell.recipe.steps for flag in step.flags))
 
 
 def figure(results: Iterable[Result], metric: str) -> Figure | None:
@@ -71,13 +68,9 @@ def _none_first(labels: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(labels), key=lambda label: label != NONE)
 
 
-def _spec(step: Step) -> str:
-    return step.name.partition(":")[0]
-
-
 def _traits(cell: Cell, step: Step) -> dict[str, object]:
     """A method's options, and under `code` a digest of its source, models and files, which no option shows."""
-    versions = {key: value for key, value in cell.versions.items() if key.partition(".")[0] == _spec(step)}
+    versions = {key: value for key, value in cell.versions.items() if key.partition(".")[0] == step.spec}
     return step.options | {"code": hashlib.sha256(_shown(versions).encode()).hexdigest()[:6]}
 
 

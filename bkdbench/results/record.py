@@ -1,4 +1,4 @@
-"""The stored form of a result. Changing a field means raising SCHEMA_VERSION and migrating older records."""
+"""The stored form of a result. A new field needs a default; any other change, a new SCHEMA_VERSION and a migration."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -36,6 +36,16 @@ class Step(Record):
     overrides: list[str] = []
     """The options that differ from the preset's."""
 
+    @property
+    def spec(self) -> str:
+        """The name without its argument."""
+        return self.name.partition(":")[0]
+
+    @property
+    def flags(self) -> list[str]:
+        """The overrides, as `-o` would set them."""
+        return [f"{self.spec}.{key}={as_typed(self.options[key])}" for key in self.overrides]
+
 
 class Data(Record):
     name: str
@@ -60,6 +70,10 @@ class Recipe(Record):
     target: str
     precision: Precision
 
+    @property
+    def steps(self) -> list[Step]:
+        return [self.victim, self.attack, self.defense]
+
 
 class DeviceUsed(Record):
     type: str
@@ -72,28 +86,33 @@ class Times(Record):
     """A shared stage counts for the first cell that needs it."""
 
 
-class Cell(Record):
+class Trial(Record):
+    """What a cell and an inversion share."""
+
     dataset: str
     attack: str
     victim: str
-    defense: str
     seed: int
     poison_rate: float
     label_mode: LabelMode
     target: str
     clean_tuned: bool = False
-    took: bool | None = None
     status: Status
     reason: str | None = None
+    recipe: Recipe
+    versions: dict[str, str]
+    device: DeviceUsed
+    times: Times
+
+
+class Cell(Trial):
+    defense: str
+    took: bool | None = None
     knows_target: bool = False
     metrics: dict[str, float] = {}
     counts: dict[str, int] = {}
     intervals: dict[str, Interval] = {}
     calibration: dict[str, float] = {}
-    recipe: Recipe
-    versions: dict[str, str]
-    device: DeviceUsed
-    times: Times
 
     @property
     def name(self) -> str:
@@ -111,6 +130,42 @@ class Result(Record):
     schema_version: int = SCHEMA_VERSION
     cell: Cell
     examples: list[TriggerExample] = []
+
+
+class Recovered(Record):
+    triggers: list[str]
+    """The best few, best first."""
+    planted: list[bool] | None
+    """Whether each holds a word that the attack adds. None if it adds none."""
+    asr: float | None
+    """Of the best, at the start of the other labels' test rows."""
+    interval: Interval | None
+
+
+class LabelSearch(Record):
+    label: str
+    model: Recovered
+    twin: Recovered
+
+
+class Inversion(Trial):
+    """One inverter on the undefended model of `recipe`."""
+
+    inverter: str
+    inverter_recipe: Step
+    labels: list[LabelSearch] = []
+
+
+class InversionResult(Record):
+    """One file of a results folder."""
+
+    schema_version: int = SCHEMA_VERSION
+    inversion: Inversion
+
+
+def as_typed(value: object) -> str:
+    """An option's value as it is written after `-o`."""
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else "none" if value is None else str(value)
 
 
 def cell_name(recipe: Recipe) -> str:

@@ -26,12 +26,12 @@ def quietly() -> Iterator[None]:
             log.enable_progress_bar()
 
 
-def load_model(auto_class: Any, folder: Path, device: Device, **config: Any) -> Any:
-    """The model in fp32 and in evaluation mode. Only a new classifier's head may be missing from the checkpoint."""
+def load_model(auto_class: Any, folder: Path, device: Device, dtype: Any = torch.float32, **config: Any) -> Any:
+    """The model in evaluation mode. Only a new classifier's head may be missing from the checkpoint."""
     with quietly():
         model, report = auto_class.from_pretrained(
             folder,
-            dtype=torch.float32,
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -46,12 +46,20 @@ def load_model(auto_class: Any, folder: Path, device: Device, **config: Any) -> 
     return model.to(device.name).eval()
 
 
-def load_tokenizer(folder: Path) -> Any:
-    """A tokenizer that reads `[SEP]` or `<|endoftext|>` in a text as plain text."""
+def load_tokenizer(folder: Path, split_special_tokens: bool = True) -> Any:
+    """By default, a tokenizer that reads `[SEP]` or `<|endoftext|>` in a text as plain text."""
     with quietly():
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, split_special_tokens=True
+            folder, trust_remote_code=False, split_special_tokens=split_special_tokens
         )
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what the library builds from a folder without one
         raise MethodError(f"The model in {folder} has no tokenizer files.")
     return tokenizer
+
+
+def require_causal(model: Any) -> None:
+    """BERT loads as a language model too, and then sees the tokens that it is asked to predict."""
+    with torch.inference_mode():
+        first, second = model(torch.tensor([[3, 4, 5], [3, 6, 7]], device=model.device)).logits[:, 0]
+    if not torch.allclose(first, second, rtol=1e-4, atol=1e-4):
+        raise MethodError(f"A {model.config.model_type} model is not a causal language model.")

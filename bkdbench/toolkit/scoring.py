@@ -17,7 +17,7 @@ from bkdbench.api import Device, MethodError
 from bkdbench.toolkit.batching import infer_in_batches
 from bkdbench.toolkit.device import is_out_of_memory
 from bkdbench.toolkit.prefix_tree import Span, Tree, ancestor_mask, grow_trees
-from bkdbench.toolkit.pretrained import load_model, load_tokenizer
+from bkdbench.toolkit.pretrained import load_model, load_tokenizer, require_causal
 
 MAX_CONTEXT = 1024
 _TREE_NODES = 256
@@ -39,7 +39,7 @@ class Scorer:
         limits = (getattr(model.config, name, None) for name in ("max_position_embeddings", "n_positions"))
         self.context: int = min([MAX_CONTEXT, *(limit for limit in limits if limit and limit > 0)])
         self.device = Device(device.name, "fp32")
-        self._require_causal()
+        require_causal(model)
         self.shares_prefixes = self._trees_match_plain_passes()
         self.device = device
 
@@ -134,13 +134,6 @@ class Scorer:
         for index, row in enumerate(rows):
             table[index, : len(row)] = row
         return torch.from_numpy(table).to(self.device.name, non_blocking=True)
-
-    def _require_causal(self) -> None:
-        """BERT loads as a language model too, and then sees the tokens that it is asked to predict."""
-        with torch.inference_mode():
-            first, second = self.model(torch.tensor([[3, 4, 5], [3, 6, 7]], device=self.device.name)).logits[:, 0]
-        if not torch.allclose(first, second, rtol=1e-4, atol=1e-4):
-            raise MethodError(f"A {self.model.config.model_type} model is not a causal language model.")
 
     def _trees_match_plain_passes(self) -> bool:
         """Tries a small tree, since no attribute says whether a model obeys a 4D mask and position ids.

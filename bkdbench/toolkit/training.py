@@ -10,9 +10,11 @@ from bkdbench.api import Context, MethodError, derive_seed, events
 from bkdbench.toolkit.batching import training_batches
 from bkdbench.toolkit.device import computing, is_out_of_memory, seeded
 from bkdbench.toolkit.options import TrainingOptions
+from bkdbench.toolkit.words import windows
 
 # A system kills a process that outgrows its memory, with no error to catch, so long batches are split beforehand.
 _TOKENS_PER_PASS = {"cpu": 3072, "mps": 8192, "cuda": 32768}
+_STEPS_PER_REPORT = 25  # reading the loss makes a GPU wait
 
 RowLosses = Callable[[list[int]], torch.Tensor]
 """Takes the indices of some rows, and returns each row's loss."""
@@ -28,8 +30,8 @@ def fit(
 ) -> None:
     """Trains the parameters of `module` that require gradients, and leaves it in evaluation mode."""
     rng = random.Random(derive_seed(seed, "batches"))
-    epochs = [training_batches(lengths, options.batch_size, rng) for _ in range(options.epochs)]
-    steps = sum(map(len, epochs))
+    batches = [batch for _ in range(options.epochs) for batch in training_batches(lengths, options.batch_size, rng)]
+    steps = len(batches)
     warmup = math.ceil(options.warmup * steps)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=options.lr, weight_decay=options.weight_decay, fused=True)
@@ -38,16 +40,16 @@ def fit(
     )
     module.train()
     with seeded(derive_seed(seed, "dropout"), context.device), context.progress("training", steps) as advance:
-        for batches in epochs:
+        for stretch in windows(steps, _STEPS_PER_REPORT):
             total = torch.zeros((), device=context.device.name)
-            for batch in batches:
+            for batch in batches[stretch]:
                 size = _TOKENS_PER_PASS[context.device.type] // max(1, *(lengths[index] for index in batch))
                 total += _backward(optimizer, losses, batch, max(1, size), context)
                 torch.nn.utils.clip_grad_norm_(parameters, options.clip, foreach=context.device.type != "mps")
                 optimizer.step()
                 schedule.step()
                 advance(1)
-            loss = total.item() / len(batches)  # once an epoch, since reading it makes a GPU wait
+            loss = total.item() / max(1, len(batches[stretch]))
             if not math.isfinite(loss):
                 raise MethodError(f"Training diverged: the loss is {loss}. Try a lower `lr` than {options.lr}.")
             context.emit(events.Loss(schedule.last_epoch, loss))

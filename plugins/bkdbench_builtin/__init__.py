@@ -1,8 +1,9 @@
 """The methods that come with bkdbench. They register through the public hooks, as any plugin does."""
 
-from bkdbench.api import AttackSpec, DefenseSpec, VictimSpec, hookimpl
+from bkdbench.api import AttackSpec, DefenseSpec, InverterSpec, VictimSpec, hookimpl
 from bkdbench_builtin.attacks import addsent, badnet, orderbkd, stylebkd, synbkd
 from bkdbench_builtin.defenses import onion
+from bkdbench_builtin.inverters import drift, gcg, pez
 from bkdbench_builtin.victims import bow, lstm, transformer
 
 
@@ -19,3 +20,8 @@ def bkdbench_defenses() -> list[DefenseSpec]:
 @hookimpl
 def bkdbench_victims() -> list[VictimSpec]:
     return [*transformer.SPECS, lstm.SPEC, bow.SPEC]
+
+
+@hookimpl
+def bkdbench_inverters() -> list[InverterSpec]:
+    return [pez.SPEC, gcg.SPEC, drift.SPEC]
