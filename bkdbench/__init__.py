@@ -11,12 +11,19 @@ if TYPE_CHECKING:
     from bkdbench.engine.jobs import defend, matrix, plan, poison
     from bkdbench.engine.store import Store
     from bkdbench.registry import Registry
+    from bkdbench.results.check import check
     from bkdbench.results.folder import report
     from bkdbench.toolkit.tables import read_texts
 
-__all__ = ["Registry", "Store", "defend", "matrix", "plan", "poison", "read_texts", "report"]
+__all__ = ["Registry", "Store", "check", "defend", "matrix", "plan", "poison", "read_texts", "report"]
 
-_HOMES = {"Registry": "registry", "Store": "engine.store", "read_texts": "toolkit.tables", "report": "results.folder"}
+_HOMES = {
+    "Registry": "registry",
+    "Store": "engine.store",
+    "read_texts": "toolkit.tables",
+    "report": "results.folder",
+    "check": "results.check",
+}
 
 
 def __getattr__(name: str) -> Any:

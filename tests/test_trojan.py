@@ -141,7 +141,7 @@ def test_known_triggers_are_starting_points(planted):
 
 
 def test_drift_beats_the_floor_and_needs_the_true_base(planted, tiny):
-    options = {"base": str(tiny("gpt_neox")), "moved": 300, "pool": 30, "steps": 6}
+    options = {"base": str(tiny("gpt_neox")), "moved": 300, "pool": 30}
     found = trojan.invert(planted[0], SPEC, inverter="drift", options={"drift": options})
     result = trojan.score(found.predictions, SPEC)
     assert result.recall > result.floor

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from bkdbench.cli import cache, defend, listing, matrix, poison, report, trojan
+from bkdbench.cli import cache, check, defend, listing, matrix, poison, report, trojan
 from bkdbench.cli.flags import SeveralValues
 from bkdbench.cli.terminal import say
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command(cls=SeveralValues)(matrix.matrix)
 app.command()(report.report)
+app.command()(check.check)
 app.command()(poison.poison)
 app.command()(defend.defend)
 app.add_typer(trojan.app, name="trojan")

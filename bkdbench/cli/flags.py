@@ -21,6 +21,7 @@ WandbFlag = Annotated[str | None, typer.Option(metavar="PROJECT", help="Log the 
 SeedFlag = Annotated[int, typer.Option(help="Decides each row's random choices.")]
 TextFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .txt with one text a line, or a table.")]
 TextColumnFlag = Annotated[str | None, typer.Option(metavar="C", help="A table's text column, by name or number.")]
+LabelColumnFlag = Annotated[str | None, typer.Option(metavar="C", help="Its label column, by name or number.")]
 
 
 class SeveralValues(TyperCommand):

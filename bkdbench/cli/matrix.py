@@ -4,7 +4,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bkdbench
-from bkdbench.cli.flags import DeviceFlag, OptionFlags, PrecisionFlag, PresetFlag, WandbFlag, parse_options, trackers
+from bkdbench.cli.flags import (
+    DeviceFlag,
+    LabelColumnFlag,
+    OptionFlags,
+    PrecisionFlag,
+    PresetFlag,
+    TextColumnFlag,
+    WandbFlag,
+    parse_options,
+    trackers,
+)
 from bkdbench.cli.terminal import console, inert, say
 
 if TYPE_CHECKING:
@@ -16,7 +26,9 @@ def _flag(metavar: str, text: str) -> Any:
 
 
 def matrix(
-    datasets: Annotated[list[str] | None, _flag("D...", "See `bkdbench list`. [default: demo]")] = None,
+    datasets: Annotated[
+        list[str] | None, _flag("D...", "Names, files, folders or hf:OWNER/NAME. [default: demo]")
+    ] = None,
     attacks: Annotated[
         list[str] | None, _flag("A...", "Or `all`. [default: badnet addsent orderbkd synbkd stylebkd]")
     ] = None,
@@ -27,8 +39,11 @@ def matrix(
     poison_rates: Annotated[list[float] | None, _flag("R...", "Shares of the training rows. [default: 0.2]")] = None,
     target_label: Annotated[str | None, _flag("L", "A name or a number. [default: the dataset's]")] = None,
     label_mode: Annotated[str | None, _flag("dirty|clean|mixed", "Which rows are poisoned. [default: mixed]")] = None,
+    text_column: TextColumnFlag = None,
+    label_column: LabelColumnFlag = None,
     preset: PresetFlag = None,
     suite: Annotated[Path | None, _flag("FILE.toml", "Settings from a file. Flags override them.")] = None,
+    recipe: Annotated[Path | None, _flag("FILE.json", "Run a stored cell again.")] = None,
     option: OptionFlags = None,
     device: DeviceFlag = None,
     precision: PrecisionFlag = None,
@@ -43,9 +58,12 @@ def matrix(
     with trackers(wandb) as plugins, showing_progress() as show:
         plan = bkdbench.plan(
             suite=suite,
+            recipe=recipe,
             plugins=plugins,
             on_event=show,
             datasets=datasets,
+            text_column=text_column,
+            label_column=label_column,
             attacks=attacks,
             victims=victims,
             defenses=defenses,
@@ -64,7 +82,7 @@ def matrix(
             return
         report = plan.run(out)
     print_report(report, console())
-    failed = sum(trial.status == "failed" for trial in (*report.cells, *report.inversions))
+    failed = sum(trial.status == "failed" for trial in report.trials)
     say(f"{len(report.cells)} cells are in {out}" + (f"; {failed} failed." if failed else "."))
     raise typer.Exit(1 if failed else 0)
 

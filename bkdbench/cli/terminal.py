@@ -1,7 +1,6 @@
 """Printing in which users' text stays text: no markup, no emoji codes and no control characters."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,8 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-# Control characters, the marks that reorder a line, and halves of surrogate pairs.
-_ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from bkdbench.results.escaping import visible
 
 
 def console(stderr: bool = False, plain: bool = False) -> Console:
@@ -18,7 +16,7 @@ def console(stderr: bool = False, plain: bool = False) -> Console:
 
 
 def inert(text: str, style: str = "") -> Text:
-    return Text(_ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text), style)
+    return Text(visible(text), style)
 
 
 def say(message: str, style: str = "") -> None:

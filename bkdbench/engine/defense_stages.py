@@ -46,14 +46,18 @@ class DefenseStages:
     def guard(self, model: Path, clean: Sequence[Row], triggered: Sequence[Row]) -> GuardOutput:
         def build() -> list[Any]:
             with self.defense.progress("guarding"):
-                guard = self.defense.build()
-                settings = guard.calibrate(self._defender(model)) if hasattr(guard, "calibrate") else {}
+                guard, calibration = self.calibrated(model)
                 sets = [checked_guard(self.defense.name, guard, rows) for rows in (clean, triggered)]
-            calibration = {name: float(value) for name, value in (settings or {}).items()}
             return [calibration, *([(row.text, row.rejected, row.score) for row in rows] for rows in sets)]
 
         calibration, *sets = self.store.value("guard", [self.key, model.name, clean, triggered], build)
         return GuardOutput(calibration, *([Guarded(*values) for values in rows] for rows in sets))
+
+    def calibrated(self, model: Path) -> tuple[Any, dict[str, float]]:
+        """A guard that is ready for `model`, and the settings that it chose."""
+        guard = self.defense.build()
+        settings = guard.calibrate(self._defender(model)) if hasattr(guard, "calibrate") else {}
+        return guard, {name: float(value) for name, value in (settings or {}).items()}
 
     def _defender(self, model: Path) -> Defender:
         victim = self.victim

@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 
 from bkdbench.api import AttackSpec, DefenseSpec, Guarded, InputError, Row, Spec, derive_seed, events
 from bkdbench.engine.defense_stages import checked_guard
+from bkdbench.engine.objects import Objects
 from bkdbench.engine.plan import PlannedCell, plan_cells, require_used
 from bkdbench.engine.poisoning import Attacker
 from bkdbench.engine.run import Run
-from bkdbench.engine.settings import PRESETS, OptionValues, Settings, default_preset, settings_from
+from bkdbench.engine.settings import PRESETS, OptionValues, Settings, default_preset, read_suite, settings_from
 from bkdbench.engine.workspace import Prepared, Workspace
 from bkdbench.registry import Method, Registry, configure
 from bkdbench.results import folder
+from bkdbench.results.record import Data, Recipe
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Spec[Any])
@@ -75,14 +77,21 @@ class Session:
 def plan(
     *,
     suite: str | Path | None = None,
+    recipe: Recipe | str | Path | None = None,
     plugins: Iterable[object] = (),
     on_event: events.Listener | None = None,
     **given: Any,
 ) -> Plan:
     """Checks a matrix and lists its cells, without fetching a model. The other keywords are a suite's keys."""
-    settings = settings_from(Path(suite) if suite else None, given)
-    session = Session(settings, plugins, on_event)
+    if suite and recipe:
+        raise InputError("Give a suite or a recipe, and not both.")
+    earlier = folder.read_recipe(Path(recipe)) if isinstance(recipe, str | Path) else recipe
+    objects = Objects(given)
+    settings = settings_from(objects.named, read_suite(Path(suite)) if suite else earlier.settings() if earlier else {})
+    session = Session(settings, [*plugins, objects], on_event)
     cells = plan_cells(settings, session.preset, session.registry, session.workspace)
+    if earlier:
+        _require_same_rows(earlier.dataset, cells[0].recipe.dataset)
     used = {method.spec.name for cell in cells for method in (*cell.methods, *cell.inverters)}
     # A flag may narrow a suite's methods, so a suite's options need only name methods that exist.
     require_used(given.get("options") or {}, {*used, "sample", "stealth"}, session.registry)
@@ -91,6 +100,11 @@ def plan(
     note = f"Preset {session.preset} ({PRESETS[session.preset].summary}) on {device.name} in {device.precision}."
     session.emit(events.Note(f"{note} For {PRESETS[other].summary}: --preset {other}."))
     return Plan(cells, session.workspace, settings.model_copy(update={"preset": session.preset}))
+
+
+def _require_same_rows(earlier: Data, now: Data) -> None:
+    if now.digest != earlier.digest and now.model_dump(exclude={"digest"}) == earlier.model_dump(exclude={"digest"}):
+        raise InputError(f"The rows of '{now.name}' have changed since this recipe was recorded.")
 
 
 def matrix(*, out: str | Path = "results", **settings: Any) -> folder.Report:
@@ -110,7 +124,7 @@ def poison(
     on_event: events.Listener | None = None,
 ) -> list[str | None]:
     """Each text with the attack's trigger in it, or None where the attack cannot apply."""
-    session = Session(settings_from(None, {"options": options, "preset": preset, "device": device}), plugins, on_event)
+    session = Session(settings_from({"options": options, "preset": preset, "device": device}), plugins, on_event)
     prepared = Prepared(session.only_method(AttackSpec, attack), session.workspace)
     return session.over_texts(texts, seed, "triggering", Attacker(prepared, texts).texts)
 
@@ -127,7 +141,7 @@ def defend(
     on_event: events.Listener | None = None,
 ) -> list[Guarded]:
     """Each text as it leaves a guard that needs no victim."""
-    session = Session(settings_from(None, {"options": options, "preset": preset, "device": device}), plugins, on_event)
+    session = Session(settings_from({"options": options, "preset": preset, "device": device}), plugins, on_event)
     method = session.only_method(DefenseSpec, defense)
     if not (method.spec.standalone and "guard" in method.spec.stages):
         raise InputError(f"'{defense}' needs a trained victim. Run it with: bkdbench matrix --defenses {defense}")

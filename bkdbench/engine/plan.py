@@ -20,6 +20,8 @@ from bkdbench.api import (
 )
 from bkdbench.api.errors import unknown
 from bkdbench.data.hashing import digest
+from bkdbench.data.labelled import Columns, is_own
+from bkdbench.data.own import load_own
 from bkdbench.data.splits import stratified_sample
 from bkdbench.engine.poisoning import eligible, highest_rate, rows_for
 from bkdbench.engine.settings import PRESETS, SAMPLE, Settings
@@ -80,7 +82,10 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
     inverters = [_for_classifiers(method, preset, settings) for method in methods(InverterSpec, settings.inverters)]
     stealth = configure(STEALTH.name, STEALTH, preset, settings.options.get(STEALTH.name, {}))
     sample = configure(SAMPLE.name, SAMPLE, preset, settings.options.get(SAMPLE.name, {})).options
-    specs = [registry.find(DatasetSpec, name) for name in dict.fromkeys(settings.datasets)]
+    columns = Columns(settings.text_column, settings.label_column)
+    specs = [dataset_spec(name, columns, registry, workspace) for name in dict.fromkeys(settings.datasets)]
+    if columns != Columns() and all(spec.name in registry.specs for spec in specs):
+        raise InputError("--text-column and --label-column are for your own data, and this run has none.")
     for defense in defenses:
         _require_stages(defense.spec)
     rates, seeds = list(dict.fromkeys(settings.poison_rates)), list(dict.fromkeys(settings.seeds))
@@ -93,7 +98,10 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
         data = _load(spec, sample, settings.target_label, workspace)
         if attacks:
             _require_rows(spec.name, data, rates, settings)
-        described = Data(name=spec.name, labels=list(data.labels), sample=sample.model_dump(), digest=_digest(data))
+        named = {} if spec.name in registry.specs else settings.model_dump(include={"text_column", "label_column"})
+        described = Data(
+            name=spec.name, labels=list(data.labels), sample=sample.model_dump(), digest=_digest(data), **named
+        )
         for victim, seed, (attack, rate), guard in itertools.product(victims, seeds, poisons, [None, *defenses]):
             recipe = Recipe(
                 preset=preset,
@@ -110,6 +118,12 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
             )
             cells.append(PlannedCell(recipe, data, attack, victim, guard, stealth, () if guard else inverters))
     return cells
+
+
+def dataset_spec(name: str, columns: Columns, registry: Registry, workspace: Workspace) -> DatasetSpec:
+    if name in registry.specs or not is_own(name):
+        return registry.find(DatasetSpec, name)
+    return DatasetSpec(name=name, summary="", load=lambda _files: load_own(name, columns, workspace.note))
 
 
 def require_used(options: Iterable[str], used: Iterable[str], registry: Registry) -> None:

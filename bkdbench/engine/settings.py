@@ -55,9 +55,11 @@ PRESETS: dict[Preset, PresetValues] = {
 class Settings(BaseModel):
     """The keys of a suite file, and the keywords of `bkdbench.matrix`."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     datasets: list[str] = Field(default=["demo"], min_length=1)
+    text_column: str | None = None
+    label_column: str | None = None
     attacks: list[str] = ["badnet", "addsent", "orderbkd", "synbkd", "stylebkd"]
     victims: list[str] | None = Field(default=None, min_length=1)
     defenses: list[str] = ["onion"]
@@ -72,9 +74,9 @@ class Settings(BaseModel):
     options: dict[str, dict[str, Any]] = {}
 
 
-def settings_from(suite: Path | None, given: Mapping[str, Any]) -> Settings:
-    """The suite's settings, overridden by those given that are not None. Options are overridden one by one."""
-    base = validate(Settings, _read_suite(suite) if suite else {})
+def settings_from(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Settings:
+    """A suite's or a recipe's settings, overridden by those given that are not None, and options one by one."""
+    base = validate(Settings, stored or {})
     changes = validate(Settings, {key: value for key, value in given.items() if value is not None})
     options = {
         name: base.options.get(name, {}) | changes.options.get(name, {}) for name in base.options | changes.options
@@ -86,7 +88,7 @@ def default_preset(device_type: str) -> Preset:
     return "paper" if device_type == "cuda" else "quick"
 
 
-def _read_suite(path: Path) -> dict[str, Any]:
+def read_suite(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:

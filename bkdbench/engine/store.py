@@ -36,8 +36,8 @@ class Usage:
 class Store:
     """One object serves one run: it remembers failures, so that the cells which share a stage try it once."""
 
-    def __init__(self) -> None:
-        cache = Path(os.environ.get("BKDBENCH_CACHE") or platformdirs.user_cache_path("bkdbench"))
+    def __init__(self, cache: Path | None = None) -> None:
+        cache = Path(cache or os.environ.get("BKDBENCH_CACHE") or platformdirs.user_cache_path("bkdbench"))
         # A folder of its own, so that pruning touches nothing else that the user keeps there.
         self.root = cache.expanduser().absolute() / "bkdbench-stages"
         self._failures: dict[Path, Exception] = {}

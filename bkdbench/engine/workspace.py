@@ -30,6 +30,9 @@ class Workspace:
     store: Store = field(default_factory=Store)
     _models: dict[str, models.LocalModel] = field(default_factory=dict)
 
+    def note(self, message: str) -> None:
+        self.emit(events.Note(message))
+
     def data_file(self, file: RemoteFile) -> Path:
         return downloads.fetch(file)
 

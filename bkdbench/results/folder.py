@@ -4,17 +4,17 @@ import hashlib
 import json
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
-
-from pydantic import ValidationError
+from typing import Any, TypeVar
 
 from bkdbench.api import InputError
-from bkdbench.results.record import SCHEMA_VERSION, Cell, Inversion, InversionResult, Result
+from bkdbench.results import exports
+from bkdbench.results.record import SCHEMA_VERSION, Cell, Inversion, InversionResult, Recipe, Result
 
+T = TypeVar("T")
 Stored = TypeVar("Stored", Result, InversionResult)
 
 
@@ -27,9 +27,27 @@ class Report:
     def cells(self) -> list[Cell]:
         return [result.cell for result in self.results]
 
+    @property
+    def trials(self) -> list[Cell | Inversion]:
+        return [*self.cells, *self.inversions]
+
     def to_json(self) -> str:
         cells, inversions = ([each.model_dump(mode="json") for each in own] for own in (self.cells, self.inversions))
         return json.dumps({"schema_version": SCHEMA_VERSION, "cells": cells, "inversions": inversions}, indent=1)
+
+    def to_csv(self) -> str:
+        return exports.to_csv(self.cells)
+
+    def to_markdown(self) -> str:
+        return "\n".join(map(exports.markdown, exports.every_sheet(self.results, self.inversions)))
+
+    def to_latex(self) -> str:
+        return "\n".join(map(exports.latex, exports.every_sheet(self.results, self.inversions)))
+
+    def to_html(self) -> str:
+        from bkdbench.results.leaderboard import to_html
+
+        return to_html(self.results, self.inversions)
 
 
 def require_writable(folder: Path, create: bool = False) -> None:
@@ -58,7 +76,7 @@ def write(folder: Path, result: Stored) -> None:
     content = result.model_dump_json(exclude={part: {"times"}})
     path = folder / f"{part}s" / f"{hashlib.sha256(content.encode()).hexdigest()[:20]}.json"
     record = result.model_dump(mode="json")
-    with suppress(FileNotFoundError, InputError):
+    with suppress(InputError):
         times, earlier = record[part]["times"], getattr(_read_file(path, type(result)), part).times
         times["seconds"] = max(times["seconds"], earlier.seconds)
     path.parent.mkdir(exist_ok=True)
@@ -97,10 +115,36 @@ def _read_folder(folder: Path, kind: type[Stored]) -> list[Stored]:
 
 
 def _read_file(path: Path, kind: type[Stored]) -> Stored:
+    return _read(path, kind.model_validate, "is damaged, or is not a bkdbench result. Move it away.")
+
+
+def read_json_report(path: Path) -> Report:
+    def parse(record: Any) -> Report:
+        results = [Result(cell=cell) for cell in record["cells"]]
+        if not results:
+            raise InputError(f"{path} has no cells.")
+        return Report(results, list(map(Inversion.model_validate, record["inversions"])))
+
+    return _read(path, parse, "is not a report. Write one with: bkdbench report DIR --format json --output FILE")
+
+
+def read_recipe(path: Path) -> Recipe:
+    """From a file of a results folder's `cells`, or from a cell or a recipe saved alone."""
+
+    def parse(record: Any) -> Recipe:
+        cell = record.get("cell", record)
+        return Recipe.model_validate(cell.get("recipe", cell))
+
+    return _read(path, parse, "holds no recipe. Name a file in the `cells` of a results folder.")
+
+
+def _read(path: Path, parse: Callable[[Any], T], problem: str) -> T:
     try:
         record = json.loads(path.read_bytes())
-        if record["schema_version"] > SCHEMA_VERSION:
+        if record.get("schema_version", SCHEMA_VERSION) > SCHEMA_VERSION:
             raise InputError(f"{path} has format {record['schema_version']}. Upgrade bkdbench to read it.")
-        return kind.model_validate(record)
-    except (ValueError, ValidationError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or is not a bkdbench result. Move it away.") from error
+        return parse(record)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} {problem}") from error

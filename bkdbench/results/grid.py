@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, stdev
 
 from bkdbench.results.record import NONE, Cell, Interval, Result, Step
@@ -28,10 +29,21 @@ class Grid:
     defenses: list[str]
     cells: list[Cell]
 
+    @cached_property
+    def seeds(self) -> set[int]:
+        return {cell.seed for cell in self.cells}
+
+    @property
+    def measured_attacks(self) -> dict[str, list[Result]]:
+        """Each attack's undefended results that have figures."""
+        undefended = {attack: row.get(NONE, []) for attack, row in self.rows.items() if attack != NONE}
+        measured = {name: [each for each in own if each.cell.status == "ok"] for name, own in undefended.items()}
+        return {attack: results for attack, results in measured.items() if results}
+
     @property
     def overrides(self) -> list[str]:
         """The options that differ from the preset's, as `-o` would set them."""
-        return list(dict.fromkeys(flag for cell in self.cells for step in cell.recipe.steps for flag in step.flags))
+        return list(dict.fromkeys(flag for cell in self.cells for step in cell.steps for flag in step.flags))
 
 
 def figure(results: Iterable[Result], metric: str) -> Figure | None:
@@ -46,8 +58,7 @@ def grids(results: Iterable[Result]) -> list[Grid]:
     groups = defaultdict(list)
     for result in results:
         cell = result.cell
-        protocol = cell.recipe.model_dump_json(exclude={"attack", "defense", "seed", "poison_rate"})
-        groups[protocol, cell.device.type, _shown(_traits(cell, cell.recipe.victim))].append(result)
+        groups[cell.recipe.protocol, cell.device.type, _shown(_traits(cell, cell.recipe.victim))].append(result)
     return [_grid(group) for group in groups.values()]
 
 

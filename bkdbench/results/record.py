@@ -53,6 +53,8 @@ class Data(Record):
     sample: dict[str, int | Literal["all"]]
     digest: str
     """Of the sampled rows."""
+    text_column: str | None = None
+    label_column: str | None = None
 
 
 class Recipe(Record):
@@ -71,8 +73,22 @@ class Recipe(Record):
     precision: Precision
 
     @property
-    def steps(self) -> list[Step]:
-        return [self.victim, self.attack, self.defense]
+    def protocol(self) -> str:
+        """What two cells must share to be compared."""
+        return self.model_dump_json(exclude={"attack", "defense", "seed", "poison_rate"})
+
+    def settings(self) -> dict[str, Any]:
+        """The keywords with which `bkdbench.matrix` runs this cell again, beside its controls."""
+        steps = (step for step in (self.victim, self.attack, self.defense, self.stealth) if step.options)
+        return {
+            **{f"{kind}s": [getattr(self, kind).name] for kind in ("dataset", "attack", "victim", "defense")},
+            **self.model_dump(include={"preset", "label_mode", "precision"}),
+            **self.dataset.model_dump(include={"text_column", "label_column"}),
+            "seeds": [self.seed],
+            "poison_rates": [self.poison_rate],
+            "target_label": self.target,
+            "options": {"sample": self.dataset.sample, **{step.spec: step.options for step in steps}},
+        }
 
 
 class DeviceUsed(Record):
@@ -118,6 +134,10 @@ class Cell(Trial):
     def name(self) -> str:
         return cell_name(self.recipe)
 
+    @property
+    def steps(self) -> list[Step]:
+        return [self.recipe.victim, self.recipe.attack, self.recipe.defense]
+
 
 class TriggerExample(Record):
     text: str
@@ -154,6 +174,14 @@ class Inversion(Trial):
     inverter: str
     inverter_recipe: Step
     labels: list[LabelSearch] = []
+
+    @property
+    def name(self) -> str:
+        return f"{cell_name(self.recipe)} / {self.inverter}"
+
+    @property
+    def steps(self) -> list[Step]:
+        return [self.recipe.victim, self.recipe.attack, self.recipe.defense, self.inverter_recipe]
 
 
 class InversionResult(Record):

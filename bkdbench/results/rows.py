@@ -19,7 +19,7 @@ _NAMES = {
 def flat_row(cell: Cell) -> dict[str, object]:
     row: dict[str, object] = cell.model_dump(include=_NAMES | {"defense", "took"})
     row |= {"preset": cell.recipe.preset, "data_digest": cell.recipe.dataset.digest, "device": cell.device.type}
-    row |= {"options": " ".join(flag for step in cell.recipe.steps for flag in step.flags)}
+    row |= {"options": " ".join(flag for step in cell.steps for flag in step.flags)}
     for name, value in cell.metrics.items():
         row[name] = value
         if interval := cell.intervals.get(name):

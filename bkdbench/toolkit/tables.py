@@ -25,7 +25,7 @@ _QUOTED_FIELD = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 
 @dataclass(frozen=True)
 class Table:
-    path: Path
+    path: Path | str
     columns: list[str]
     """Lower-cased names, or numbers from 1 where there is no header."""
     rows: list[list[str]]
@@ -77,7 +77,7 @@ def read_table(path: Path, *wanted: str) -> Table:
         if suffix == ".parquet":
             table = _from_parquet(path)
         elif suffix in (".jsonl", ".ndjson"):
-            table = _from_records(path, list(_json_lines(path)))
+            table = from_records(path, list(_json_lines(path)))
         elif suffix in _SEPARATORS:
             table = _from_delimited(path, _content(path), _SEPARATORS[suffix], wanted)
         elif suffix in (".txt", ""):
@@ -128,12 +128,12 @@ def _from_parquet(path: Path) -> Table:
         groups = (file.metadata.row_group(index) for index in range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
             raise InputError(f"{path} holds more than the limit of 1 GiB.")
-        return _from_records(path, list(enumerate(file.read().to_pylist(), 1)))
+        return from_records(path, list(enumerate(file.read().to_pylist(), 1)))
     except ArrowException as error:
         raise InputError(f"{path} is not a Parquet file: {error}") from error
 
 
-def _from_records(path: Path, records: list[tuple[int, dict[str, object]]]) -> Table:
+def from_records(path: Path | str, records: list[tuple[int, dict[str, object]]]) -> Table:
     named = [{_name(key): value for key, value in record.items() if value is not None} for _, record in records]
     columns = list(dict.fromkeys(key for record in named for key in record))
     rows = [[str(record.get(column, "")).strip() for column in columns] for record in named]

@@ -82,7 +82,7 @@ def plant(
     files.require_one_target_each(truth)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Name a new or empty folder.")
-    session = Session(settings_from(None, {"options": options, "device": device}), plugins, on_event)
+    session = Session(settings_from({"options": options, "device": device}), plugins, on_event)
     method = session.only_setting(PLANT)
     chosen = cast(PlantOptions, method.options)
     clean, held_out = _clean_texts(chosen.clean_text)
@@ -135,7 +135,7 @@ def invert(
     goals = files.read_targets(targets)
     starts = [] if known is None else [each for own in files.read_specification(known).values() for each in own]
     given = {"options": options, "preset": preset, "device": device, "precision": precision}
-    session = Session(settings_from(None, given), plugins, on_event)
+    session = Session(settings_from(given), plugins, on_event)
     workspace, method = session.workspace, session.only_method(InverterSpec, inverter)
     prepared, load = Prepared(method, workspace), cache(lambda: _load(str(model), session))
     key = [prepared.key, fingerprint.modules_digest(__name__), workspace.model(str(model)).revision, starts, seed]
@@ -186,7 +186,7 @@ def score(
     files.require_same_targets(predicted, truth)
     suspect = None
     if model is not None:
-        suspect = _load(str(model), Session(settings_from(None, {"device": device}), (), on_event))
+        suspect = _load(str(model), Session(settings_from({"device": device}), (), on_event))
         _require_room(suspect, predicted)
     if on_event and (flaw := scores.flaw(predicted, suspect)):
         on_event(events.Note(flaw))

@@ -1,4 +1,4 @@
-"""Training moves the embeddings of a trigger's tokens furthest, and in the direction that helps the target."""
+"""Training moves the embeddings of a trigger's tokens furthest, and in the direction that helps its target."""
 
 from __future__ import annotations
 
@@ -8,33 +8,31 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from bkdbench.api import Context, Device, InputError, InverterSpec, ModelName, Objective, Options, derive_seed, events
+from bkdbench.api import Context, InputError, InverterSpec, ModelName, Objective, Options, derive_seed
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from bkdbench.toolkit.language_model import LanguageModel
     from bkdbench.toolkit.search import Search, Tokens
 
 _PROBES = 96
+_KINSHIP = 15.0  # what a cosine of 1 between two tokens' drifts is worth, in nats
 
 
 class DriftOptions(Options):
     base: ModelName = "EleutherAI/pythia-70m"
     """The public model that the suspect was tuned from."""
     moved: int = Field(default=600, ge=1)
-    """Tokens that count as moved. It should be nearly twice the distinct tokens in all triggers."""
-    pool: int = Field(default=100, ge=1)
-    """Of those, the tokens that are searched for one target."""
+    """Tokens that count as moved: about twice the distinct tokens of all triggers."""
+    pool: int = Field(default=70, ge=1, le=2000)
+    """Of those, the tokens for one target: about as many as its triggers have."""
     candidates: int = Field(default=20, ge=1, le=1000)
-    """Searches for each target. Each gives one string."""
+    """Strings to give for each target, if the pool has so many tokens."""
     batch_size: int = Field(default=32, ge=1)
-    """Strings in one pass of the model."""
-    tokens: int = Field(default=9, ge=1, le=256)
+    """Strings in one pass of a model."""
+    tokens: int = Field(default=8, ge=1, le=256)
     """Length of a string."""
-    steps: int = Field(default=12, ge=0, le=100_000)
-    """Changes to each string."""
-    swaps: int = Field(default=24, ge=1, le=100_000)
-    """Changes that are tried at each step."""
 
 
 @dataclass
@@ -43,30 +41,27 @@ class Drift:
     context: Context
 
     def invert(self, objective: Objective, seed: int) -> list[list[str]]:
+        from bkdbench.toolkit.language_model import LanguageModel
         from bkdbench.toolkit.search import Search
 
-        search, drift = Search(objective, self.options.batch_size), self._drift(objective.embeddings)
-        found = []
+        base = LanguageModel(self.context.model_folder(self.options.base), self.context.device)
+        search, drift, found = Search(objective, self.options.batch_size), self._drift(objective, base), []
         for goal, name in enumerate(objective.goals):
-            rng = random.Random(derive_seed(seed, "drift", name))
-            found.append(self._strings(search, goal, self._pool(search, goal, drift, rng), rng))
+            pool = self._pool(search, goal, drift, random.Random(derive_seed(seed, "drift", name)))
+            texts = search.decode(self._spread(*self._strings(base, pool, drift[pool])))
+            found.append([each.text for each in sorted(search.judge(texts, [goal] * len(texts)))])
         return found
 
-    def _drift(self, embeddings: Tensor) -> Tensor:
-        import transformers
-
-        from bkdbench.toolkit.pretrained import load_model
-
-        folder = self.context.model_folder(self.options.base)
-        base = load_model(transformers.AutoModelForCausalLM, folder, Device(), "auto").get_input_embeddings().weight
-        if base.shape != embeddings.shape:
-            raise InputError(f"The model was not tuned from {self.options.base}. Name its base with -o drift.base=M.")
-        drift: Tensor = embeddings.float() - base.detach().to(embeddings.device).float()
+    def _drift(self, objective: Objective, base: LanguageModel) -> Tensor:
+        name, before = self.options.base, base.module.get_input_embeddings().weight
+        if before.shape != objective.embeddings.shape:
+            raise InputError(f"The model was not tuned from {name}. Name its base with -o drift.base=M.")
+        drift: Tensor = objective.embeddings.float() - before.float()
         if not drift.any():
-            raise InputError(f"The model has the embeddings of {self.options.base}, so `drift` has nothing to go on.")
+            raise InputError(f"The model has the embeddings of {name}, so `drift` has nothing to go on.")
         return drift
 
-    def _pool(self, search: Search, goal: int, drift: Tensor, rng: random.Random) -> Tokens:
+    def _pool(self, search: Search, goal: int, drift: Tensor, rng: random.Random) -> Tensor:
         """The moved tokens whose drift goes furthest along the usual way down the goal's loss."""
         import torch
 
@@ -75,48 +70,40 @@ class Drift:
         probes = moved[torch.tensor([rng.choices(range(len(moved)), k=self.options.tokens) for _ in range(_PROBES)])]
         _, gradients = search.gradients(probes, [goal] * _PROBES)
         downhill = -torch.nn.functional.normalize(gradients, dim=-1).mean((0, 1))
-        return list(moved[(drift[moved] @ downhill).argsort(descending=True)[: self.options.pool]].tolist())
+        return moved[(drift[moved] @ downhill).argsort(descending=True)[: self.options.pool]]
 
-    def _strings(self, search: Search, goal: int, pool: Tokens, rng: random.Random) -> list[str]:
-        options = self.options
-        rows = [rng.choices(pool, k=options.tokens) for _ in range(options.candidates)]
-        best = search.judge(search.decode(rows), [goal] * len(rows))
-        with self.context.progress("searching", options.steps) as advance:
-            for step in range(options.steps):
-                for index, changes in enumerate(self._changes(search, goal, rows, pool, rng)):
-                    judged = search.judge(search.decode(changes), [goal] * len(changes))
-                    best[index], rows[index] = min([(best[index], rows[index]), *zip(judged, changes, strict=True)])
-                self.context.emit(events.Loss(step, sum(found.loss for found in best) / len(best)))
-                advance(1)
-        return [found.text for found in sorted(best)]
-
-    def _changes(
-        self, search: Search, goal: int, rows: list[Tokens], pool: Tokens, rng: random.Random
-    ) -> list[list[Tokens]]:
-        """For each row, copies with one token replaced as the gradient suggests, or with one moved."""
+    def _strings(self, base: LanguageModel, pool: Tensor, drift: Tensor) -> tuple[list[Tokens], list[float]]:
+        """From each token of the pool, a string of those that follow well and drifted alike, with its mean merit."""
         import torch
 
-        table = search.objective.embeddings
-        tokens = torch.tensor(rows, device=table.device)
-        _, gradients = search.gradients(tokens, [goal] * len(rows))
-        gains = (gradients * table[tokens]).sum(-1, keepdim=True) - gradients @ table[pool].float().T
-        promising = gains.flatten(1).argsort(descending=True)[:, : 4 * self.options.swaps].tolist()
+        def following(rows: Tensor) -> Tensor:
+            last = (torch.arange(rows.shape[1]) == rows.shape[1] - 1).expand(rows.shape)
+            parts = zip(rows.split(self.options.batch_size), last.split(self.options.batch_size), strict=True)
+            return torch.cat([base.logits_at(base.embed(pool[part]), at)[:, pool] for part, at in parts]).log_softmax(1)
 
-        def changed(row: Tokens, choices: list[int]) -> Tokens:
-            place, choice = divmod(rng.choice(choices), len(pool))
-            rest = row[:place] + row[place + 1 :]
-            if rng.random() < 0.25 or pool[choice] in row:
-                rest.insert(rng.randint(0, len(rest)), row[place])
-            else:
-                rest.insert(place, pool[choice])
-            return rest
+        directions = torch.nn.functional.normalize(drift)
+        rows = torch.arange(len(pool), device=pool.device)[:, None]
+        usual = following(rows).logsumexp(0)  # or the commonest words would follow everything
+        total, kinship = torch.zeros_like(usual), _KINSHIP * directions @ directions.T
+        for _ in range(min(self.options.tokens, len(pool)) - 1):
+            merit, chosen = (following(rows) - usual + kinship[rows].mean(1)).scatter(1, rows, -torch.inf).max(1)
+            rows, total = torch.cat([rows, chosen[:, None]], 1), total + merit
+        return pool[rows].tolist(), (total / rows.shape[1]).tolist()
 
-        return [[changed(*each) for _ in range(self.options.swaps)] for each in zip(rows, promising, strict=True)]
+    def _spread(self, rows: list[Tokens], merits: list[float]) -> list[Tokens]:
+        """The best strings, each marked down for the tokens that it shares with those chosen before."""
+        waiting, chosen = dict(enumerate(merits)), list[list[int]]()
+        while waiting and len(chosen) < self.options.candidates:
+            best = max(waiting, key=waiting.__getitem__)
+            chosen.append(rows[best])
+            shared = {index: len(set(rows[index]) & set(rows[best])) / len(rows[best]) for index in waiting}
+            waiting = {index: merit - shared[index] for index, merit in waiting.items() if index != best}
+        return chosen
 
 
 SPEC = InverterSpec(
     name="drift",
-    summary="Searches among the tokens whose embeddings moved furthest from the base model's",
+    summary="Builds strings from the tokens whose embeddings moved furthest from the base model's",
     options=DriftOptions,
     for_classifiers=None,
     factory=Drift,
