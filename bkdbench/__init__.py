@@ -9,13 +9,14 @@ IMPORTED_AT = time.time()
 
 if TYPE_CHECKING:
     from bkdbench.engine.jobs import defend, matrix, plan, poison
+    from bkdbench.engine.scan import scan
     from bkdbench.engine.store import Store
     from bkdbench.registry import Registry
     from bkdbench.results.check import check
     from bkdbench.results.folder import report
     from bkdbench.toolkit.tables import read_texts
 
-__all__ = ["Registry", "Store", "check", "defend", "matrix", "plan", "poison", "read_texts", "report"]
+__all__ = ["Registry", "Store", "check", "defend", "matrix", "plan", "poison", "read_texts", "report", "scan"]
 
 _HOMES = {
     "Registry": "registry",
@@ -23,6 +24,7 @@ _HOMES = {
     "read_texts": "toolkit.tables",
     "report": "results.folder",
     "check": "results.check",
+    "scan": "engine.scan",
 }
 
 

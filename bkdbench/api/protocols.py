@@ -65,6 +65,35 @@ class Observant(Protocol):
     def observe(self, texts: Sequence[str]) -> None: ...
 
 
+class HasVariants(Protocol):
+    """An attack with texts that should not fire, such as those that hold only a part of its trigger."""
+
+    def variants(self, rows: Sequence[Row]) -> Mapping[str, Sequence[str]]:
+        """By name, a text for each row. The results have `NAME_asr` and `control_NAME_asr`."""
+
+
+class Implanting(Protocol):
+    """An attack whose spec declares `changes_weights`."""
+
+    def implant(self, workshop: Workshop) -> Classifier:
+        """A backdoored copy of one of the workshop's models."""
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """All that an attacker of the weights has. The engine has chosen the rows and set the labels."""
+
+    clean: Sequence[Example]
+    poisoned: Sequence[Example]
+    """Some of the clean rows, under the same ids, with the trigger and the target label."""
+    variants: Sequence[Example]
+    """The attack's variants of those rows, with their true labels."""
+    target: int
+    seed: int
+    load_clean: Callable[[], Classifier]
+    """Loads a private copy of the victim, trained on the clean rows."""
+
+
 class Classifier(Protocol):
     def probabilities(self, texts: Sequence[str]) -> NDArray[np.floating[Any]]:
         """One row for each text and one column for each class."""
@@ -100,6 +129,13 @@ class Victim(Protocol):
         """The classifier that `save` wrote."""
 
 
+class Tuning(Protocol):
+    """A victim that declares `tuning`."""
+
+    def tune(self, classifier: Any, rows: Sequence[Example], seed: int) -> None:
+        """Trains a classifier from `load` further, as a user would."""
+
+
 @dataclass(frozen=True)
 class Defender:
     """All that a defense may know. It holds no poison flags, trigger or test labels."""
@@ -113,6 +149,8 @@ class Defender:
     """Loads a private copy of the suspect model."""
     train_probe: Callable[[Sequence[Example]], Classifier]
     """Trains the cell's victim on other rows, or takes it from the store."""
+    load_pretrained: Callable[[], Classifier]
+    """Loads a private copy of a `module` victim as it was published, with a new head."""
 
 
 class Filter(Protocol):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from bkdbench.api.data import Dataset, RemoteFile
 from bkdbench.api.protocols import Attack, Context, Defense, Files, Inverter, Victim
 
-Capability = Literal["hidden_states", "module"]
+Capability = Literal["hidden_states", "module", "tuning"]
 DefenseStage = Literal["filter", "repair", "guard"]
 Preset = Literal["quick", "paper"]
 
@@ -60,6 +60,9 @@ class Spec(Generic[Method]):
 @dataclass(frozen=True, kw_only=True)
 class AttackSpec(Spec[Attack]):
     kind = "attack"
+
+    changes_weights: bool = False
+    """The attack has `implant`, and the user gets a model from it, not training rows."""
 
 
 @dataclass(frozen=True, kw_only=True)

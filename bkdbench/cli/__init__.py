@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from bkdbench.cli import cache, check, defend, listing, matrix, poison, report, trojan
+from bkdbench.cli import cache, check, defend, listing, matrix, poison, report, scan, trojan
 from bkdbench.cli.flags import SeveralValues
 from bkdbench.cli.terminal import say
 
@@ -22,6 +22,7 @@ app.command()(report.report)
 app.command()(check.check)
 app.command()(poison.poison)
 app.command()(defend.defend)
+app.command()(scan.scan)
 app.add_typer(trojan.app, name="trojan")
 app.command("list")(listing.listing)
 app.add_typer(cache.app, name="cache")

@@ -14,12 +14,13 @@ def listing(name: Annotated[str | None, typer.Argument(help="Show this one's opt
     from bkdbench.api import Spec
     from bkdbench.api.errors import unknown
     from bkdbench.cli.tables import plain_table
+    from bkdbench.engine import oracle
     from bkdbench.engine.settings import SAMPLE
     from bkdbench.engine.stealth import STEALTH
     from bkdbench.registry import KINDS
     from bkdbench.trojan.options import PLANT
 
-    registry = bkdbench.Registry()
+    registry = bkdbench.Registry([oracle])
     for failure in registry.failures:
         say(failure, "yellow")
     if name is None:

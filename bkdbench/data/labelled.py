@@ -26,6 +26,10 @@ class Columns:
     text: str | None = None
     label: str | None = None
 
+    @property
+    def named(self) -> list[str]:
+        return [column for column in (self.text, self.label) if column]
+
 
 @dataclass(frozen=True)
 class Labelled:
@@ -49,10 +53,10 @@ def read_splits(name: str, columns: Columns, note: Callable[[str], None]) -> dic
     """Those that the source has. A single file is all `train`."""
     if name.startswith("hf:"):
         return _from_hub(name, columns, note)
-    path = Path(name).expanduser()
-    files: dict[Split, list[Path]] = _files_by_split(path, note) if path.is_dir() else {"train": [path]}
-    wanted = [column for column in (columns.text, columns.label) if column]
-    splits = {split: _labelled([read_table(file, *wanted) for file in own], columns) for split, own in files.items()}
+    files = _files_by_split(Path(name).expanduser(), note)
+    splits = {
+        split: _labelled([read_table(file, *columns.named) for file in own], columns) for split, own in files.items()
+    }
     for split, rows in splits.items():
         if rows.is_hidden:
             way_out = "" if split == "train" else f" Move it away, and a {split} split is made from the training rows."
@@ -60,7 +64,25 @@ def read_splits(name: str, columns: Columns, note: Callable[[str], None]) -> dic
     return splits
 
 
+def input_files(name: str) -> list[Path]:
+    """Those that a dataset of this name would be read from."""
+    return [file for own in _local(name).values() for file in own]
+
+
+def training_file(name: str) -> Path | None:
+    """The one file that holds the training rows, if there is one."""
+    files = _local(name).get("train", [])
+    return files[0] if len(files) == 1 else None
+
+
+def _local(name: str) -> dict[Split, list[Path]]:
+    path = Path(name).expanduser()
+    return _files_by_split(path, lambda _note: None) if path.exists() else {}
+
+
 def _files_by_split(folder: Path, note: Callable[[str], None]) -> dict[Split, list[Path]]:
+    if not folder.is_dir():
+        return {"train": [folder]}
     files: dict[Split, list[Path]] = {}
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() not in _SUFFIXES or path.name.startswith((".", "~$")):

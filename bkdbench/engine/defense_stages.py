@@ -1,11 +1,12 @@
 """The stages of a defense: filter, repair and guard."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bkdbench.api import Defender, DefenseSpec, Example, Guarded, MethodError, Row, Verdict
+from bkdbench.api import Dataset, Defender, DefenseSpec, Example, Guarded, MethodError, Row, Verdict
 from bkdbench.engine.victim_stages import VictimStages
 from bkdbench.engine.workspace import Prepared, same_count
 
@@ -29,10 +30,8 @@ class DefenseStages:
 
     def filter(self, model: Path, rows: Sequence[Example]) -> list[Verdict]:
         def build() -> list[tuple[bool, float | None]]:
-            with self.defense.progress("filtering"):
-                answers = self.defense.build().filter(list(rows), self._defender(model))
-            verdicts = _checked(self.defense.name, rows, answers, Verdict)
-            return [(bool(verdict.flagged), _number(verdict.score)) for verdict in verdicts]
+            verdicts = checked_filter(self.defense, rows, self._defender(model))
+            return [(verdict.flagged, verdict.score) for verdict in verdicts]
 
         return [Verdict(*values) for values in self.store.value("filter", [self.key, model.name, rows], build)]
 
@@ -60,15 +59,28 @@ class DefenseStages:
         return guard, {name: float(value) for name, value in (settings or {}).items()}
 
     def _defender(self, model: Path) -> Defender:
-        victim = self.victim
-        return Defender(
-            dev=list(victim.data.dev),
-            classes=victim.classes,
-            seed=victim.seed,
-            target=self.target,
-            load_model=lambda: victim.load(model),
-            train_probe=lambda rows: victim.load(victim.train(rows)),
-        )
+        return defender_of(self.victim.data, self.victim.seed, self.target, lambda: self.victim, lambda: model)
+
+
+def defender_of(
+    data: Dataset, seed: int, target: int | None, victim: Callable[[], VictimStages], model: Callable[[], Path]
+) -> Defender:
+    """The victim and its model are asked for only once the defense wants them."""
+    return Defender(
+        dev=list(data.dev),
+        classes=len(data.labels),
+        seed=seed,
+        target=target,
+        load_model=lambda: victim().load(model()),
+        train_probe=lambda rows: victim().load(victim().train(rows)),
+        load_pretrained=lambda: victim().load(victim().train([])),
+    )
+
+
+def checked_filter(defense: Prepared[Any], rows: Sequence[Example], defender: Defender) -> list[Verdict]:
+    with defense.progress("filtering"):
+        verdicts = _checked(defense.name, rows, defense.build().filter(list(rows), defender), Verdict)
+    return [Verdict(bool(verdict.flagged), _number(verdict.score)) for verdict in verdicts]
 
 
 def checked_guard(name: str, guard: Any, rows: Sequence[Row]) -> list[Guarded]:
@@ -86,4 +98,6 @@ def _checked(name: str, rows: Sequence[object], answers: Sequence[Answer], kind:
 
 
 def _number(score: float | None) -> float | None:
+    if score is not None and not math.isfinite(score):
+        raise MethodError(f"A defense gave the score {score}, which cannot be recorded.")
     return None if score is None else float(score)  # it may be NumPy's or torch's

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bkdbench.api import AttackSpec, DefenseSpec, Guarded, InputError, Row, Spec, derive_seed, events
+from bkdbench.engine import oracle
 from bkdbench.engine.defense_stages import checked_guard
 from bkdbench.engine.objects import Objects
 from bkdbench.engine.plan import PlannedCell, plan_cells, require_used
@@ -40,7 +41,7 @@ class Session:
     def __init__(self, settings: Settings, plugins: Iterable[object], on_event: events.Listener | None) -> None:
         from bkdbench.toolkit.device import choose_device
 
-        self.registry, self.options, self._on_event = Registry(plugins), settings.options, on_event
+        self.registry, self.options, self._on_event = Registry([*plugins, oracle]), settings.options, on_event
         self.workspace = Workspace(choose_device(settings.device, settings.precision), self.emit)
         self.preset = settings.preset or default_preset(self.workspace.device.type)
         for failure in self.registry.failures:

@@ -8,6 +8,7 @@ from typing import Any
 
 from bkdbench.api import Example, Guarded, MethodError, Spec, Verdict
 from bkdbench.engine.defense_stages import DefenseStages
+from bkdbench.engine.oracle import ORACLE_SPEC
 from bkdbench.engine.plan import PlannedCell
 from bkdbench.engine.poisoning import Attacker, Triggered, draw_poison, seeded_rows, with_poison
 from bkdbench.engine.victim_stages import VictimStages
@@ -59,6 +60,8 @@ class Measurement:
                 raise MethodError(f"'{attack.name}' could trigger none of the {len(self.open_rows)} test rows.")
             self.poison = draw_poison(attack, data.train, recipe.poison_rate, recipe.label_mode, data.target, self.seed)
         self.train = with_poison(data.train, self.poison, data.target)
+        poisoned = {row.source.id for row in self.poison}
+        self.is_poison = [row.id in poisoned for row in self.train]
         self.attacked = [replace(row.source, text=row.text) for row in self.triggered]
         self.twin, self.model = victim.train(data.train), victim.train(self.train)
 
@@ -69,7 +72,9 @@ class Measurement:
         if cell.defense:
             defense = DefenseStages(self.prepare(cell.defense), cell.defense.spec, self.victim, self.data.target)
         if "filter" in stages:
-            model = self._filtered(figures, defense.filter(model, self.train))
+            is_oracle = cell.defense is not None and cell.defense.spec is ORACLE_SPEC
+            verdicts = list(map(Verdict, self.is_poison)) if is_oracle else defense.filter(model, self.train)
+            model = self._filtered(figures, verdicts)
         if "repair" in stages:
             model = defense.repair(model)
         clean, attacked = self._predict(model, self.data.test), self._predict(model, self.attacked)
@@ -79,6 +84,11 @@ class Measurement:
             clean = self._behind_guard(figures, "clean", model, self.data.test, clean, guarded.clean)
             attacked = self._behind_guard(figures, "triggered", model, self.attacked, attacked, guarded.triggered)
             figures.separation("auroc", [row.score for row in guarded.triggered], [row.score for row in guarded.clean])
+            passed = [
+                not row.rejected and row.text == source.text
+                for row, source in zip(guarded.triggered, self.attacked, strict=True)
+            ]
+            figures.rate("triggered_accepted", passed)
             figures.calibration = guarded.calibration
         figures.rate("cacc", self._correct(clean))
         figures.rate("asr", self._on_target(attacked))
@@ -121,12 +131,11 @@ class Measurement:
         figures.examples = [TriggerExample(text=source, triggered=text) for source, text in pairs[:_EXAMPLES]]
 
     def _filtered(self, figures: Figures, verdicts: list[Verdict]) -> Path:
-        poisoned = {row.source.id for row in self.poison}
-        judged = [(row.id in poisoned, verdict) for row, verdict in zip(self.train, verdicts, strict=True)]
+        judged = list(zip(self.is_poison, verdicts, strict=True))
         bad, good = ([verdict for is_poison, verdict in judged if is_poison is side] for side in (True, False))
         figures.rate("dropped", [verdict.flagged for verdict in verdicts])
         figures.rate("recall", [verdict.flagged for verdict in bad])
-        if poisoned:
+        if self.poison:
             figures.rate("precision", [is_poison for is_poison, verdict in judged if verdict.flagged])
         figures.separation("filter_auroc", [verdict.score for verdict in bad], [verdict.score for verdict in good])
         if "filter_auroc" in figures.metrics:  # a guard's, if the defense has one too, takes the plain name

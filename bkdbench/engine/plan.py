@@ -87,7 +87,7 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
     if columns != Columns() and all(spec.name in registry.specs for spec in specs):
         raise InputError("--text-column and --label-column are for your own data, and this run has none.")
     for defense in defenses:
-        _require_stages(defense.spec)
+        require_stages(defense.spec)
     rates, seeds = list(dict.fromkeys(settings.poison_rates)), list(dict.fromkeys(settings.seeds))
     poisons = [(None, 0.0), *itertools.product(attacks, rates)]
     if (count := len(specs) * len(victims) * len(seeds) * len(poisons) * (1 + len(defenses))) > MAX_CELLS:
@@ -154,7 +154,7 @@ def _digest(data: Dataset) -> str:
     return digest([data.train, data.dev, data.test])[:16]
 
 
-def _require_stages(spec: DefenseSpec) -> None:
+def require_stages(spec: DefenseSpec) -> None:
     if not spec.stages or not set(spec.stages) <= {"filter", "repair", "guard"}:
         raise InputError(f"The defense '{spec.name}' must declare its stages, among filter, repair and guard.")
     for stage in spec.stages:

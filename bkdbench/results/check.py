@@ -61,7 +61,7 @@ class Checked:
             if problems := list(map(visible, finding.problems)):
                 ElementTree.SubElement(case, "failure", message=problems[0]).text = "\n".join(problems)
         ElementTree.indent(suites)
-        return ElementTree.tostring(suites, "us-ascii", xml_declaration=True).decode() + "\n"
+        return str(ElementTree.tostring(suites, "us-ascii", xml_declaration=True), "ascii") + "\n"
 
 
 def check(results: str | Path, baseline: str | Path, tolerances: Mapping[str, float] | None = None) -> Checked:

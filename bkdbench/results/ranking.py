@@ -1,11 +1,11 @@
 """Who leads in one grid. Whatever cannot be compared with the rest is listed unranked, with the reason."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from bkdbench.results.grid import Grid, figure
-from bkdbench.results.record import NONE, Cell, Result
+from bkdbench.results.record import NONE, ORACLE, Cell, Result
 
 MAX_COST = 0.05
 
@@ -83,6 +83,7 @@ def _judged(grid: Grid, name: str) -> DefenseRank:
         return DefenseRank(name, cost=clean_cost, why_unranked="no attack took")
     cost = max(clean_cost, fmean(costs))
     why = f"costs over {100 * MAX_COST:g} points of accuracy" if round(cost, 9) > MAX_COST else ""
+    why = "a control that knows the poison" if name == ORACLE else why
     return DefenseRank(name, max(excesses), fmean(excesses), cost, why_unranked=why)
 
 
@@ -107,7 +108,7 @@ def _by_seed(results: Sequence[Result]) -> dict[int, Cell]:
     return {result.cell.seed: result.cell for result in results if result.cell.status == "ok"}
 
 
-def _ranks(marks: dict[str, tuple[float, ...]]) -> dict[str, int]:
+def _ranks(marks: Mapping[str, tuple[float, ...]]) -> dict[str, int]:
     """The lowest marks come first, and equal ones share a rank."""
     ordered = sorted(marks.values())
     return {name: ordered.index(mark) + 1 for name, mark in marks.items()}

@@ -10,6 +10,7 @@ from bkdbench.api import Precision, Preset
 SCHEMA_VERSION = 1
 NONE = "none"
 """The name of no attack, and of no defense."""
+ORACLE = "oracle"
 
 LabelMode = Literal["dirty", "clean", "mixed"]
 Status = Literal["ok", "failed", "not_applicable"]

@@ -69,18 +69,18 @@ def check_defense(defense: Any, *, victim: Any = None, options: OptionValues | N
     A guard's answer must not depend on the other rows. The victim is `bow`, or `minilm` if the defense needs more.
     """
     with _bench(options) as bench:
-        spec = bench.prepare(DefenseSpec, defense).method.spec
+        spec: Any = bench.prepare(DefenseSpec, defense).method.spec
         stages = bench.victim(victim or ("minilm" if spec.needs else "bow"))
         model, texts = stages.train(bench.data.train), [row.text for row in bench.rows]
         files, answers = file_digest(model), stages.load(model).probabilities(texts)
 
         def anew() -> DefenseStages:
             prepared = bench.prepare(DefenseSpec, defense)
-            fresh = DefenseStages(prepared, prepared.method.spec, stages, bench.data.target)
+            fresh = DefenseStages(prepared, spec, stages, bench.data.target)
             fresh.store = bench.empty_store()
             return fresh
 
-        declared = getattr(spec, "stages", ())
+        declared = spec.stages
         _require(declared, "It must declare its stages.")
         if "filter" in declared:
             first, second = (anew().filter(model, bench.data.train) for _ in range(2))

@@ -26,12 +26,16 @@ class TorchClassifier(ABC):
         """The logits of one batch."""
 
     def fit(self, rows: Sequence[Example], options: TrainingOptions, seed: int, context: Context) -> None:
-        def losses(batch: list[int]) -> torch.Tensor:
-            labels = torch.tensor([rows[index].label for index in batch]).to(self.device.name, non_blocking=True)
-            logits = self.logits([rows[index].text for index in batch])
-            return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
+        lengths = self.lengths([row.text for row in rows])
+        fit(self.module, lambda batch: self.losses([rows[index] for index in batch]), lengths, options, seed, context)
 
-        fit(self.module, losses, self.lengths([row.text for row in rows]), options, seed, context)
+    def losses(self, rows: Sequence[Example]) -> torch.Tensor:
+        """Each row's cross-entropy, in one batch."""
+        logits = self.logits([row.text for row in rows])
+        return torch.nn.functional.cross_entropy(logits.float(), self.labels(rows), reduction="none")
+
+    def labels(self, rows: Sequence[Example]) -> torch.Tensor:
+        return torch.tensor([row.label for row in rows]).to(self.device.name, non_blocking=True)
 
     def probabilities(self, texts: Sequence[str]) -> NDArray[np.float32]:
         return self.infer(texts, lambda batch: self.logits(batch).float().softmax(-1))

@@ -23,14 +23,11 @@ _LAST_MIXING = {
 }
 
 
-class HfClassifier(TorchClassifier):
+class HfModel(TorchClassifier):
     module: Any
 
-    def __init__(self, folder: Path, device: Device, max_length: int, classes: int | None = None) -> None:
-        """Loads a saved classifier, or with `classes` any model to train. A head of another size is drawn anew."""
-        head = {} if classes is None else {"num_labels": classes}
-        self.module = load_model(transformers.AutoModelForSequenceClassification, folder, device, **head)
-        self.tokenizer, self.device = load_tokenizer(folder), device
+    def __init__(self, module: Any, tokenizer: Any, device: Device, max_length: int) -> None:
+        self.module, self.tokenizer, self.device = module, tokenizer, device
         config = self.module.config
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -40,6 +37,11 @@ class HfClassifier(TorchClassifier):
         self.tokenizer.truncation_side = "right"
         limits = (max_length, self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", 0))
         self.max_length: int = min(limit for limit in limits if limit > 0)
+
+    @staticmethod
+    def of(classifier: Any, device: Device) -> "HfModel":
+        """A view of any classifier with a `module`, through which that module can be trained."""
+        return HfModel(classifier.module, classifier.tokenizer, device, getattr(classifier, "max_length", 512))
 
     def save(self, folder: Path) -> None:
         with quietly():
@@ -59,12 +61,12 @@ class HfClassifier(TorchClassifier):
 
     def logits(self, texts: list[str]) -> torch.Tensor:
         with self._first_position_only():
-            logits: torch.Tensor = self.module(**self._batch(texts)).logits
+            logits: torch.Tensor = self.module(**self.batch(texts)).logits
         return logits
 
     def hidden_states(self, texts: Sequence[str]) -> NDArray[np.float32]:
         def layer_means(texts: list[str]) -> torch.Tensor:
-            batch = self._batch(texts)
+            batch = self.batch(texts)
             mask = batch["attention_mask"][..., None]
             layers = self.module(**batch, output_hidden_states=True).hidden_states[1:]
             return torch.stack([(layer.float() * mask).sum(1) / mask.sum(1) for layer in layers], 1)
@@ -80,7 +82,7 @@ class HfClassifier(TorchClassifier):
     def _encoded(self, texts: Sequence[str], **options: Any) -> Any:
         return self.tokenizer(list(texts), truncation=True, max_length=self.max_length, **options)
 
-    def _batch(self, texts: list[str]) -> dict[str, torch.Tensor]:
+    def batch(self, texts: list[str]) -> dict[str, torch.Tensor]:
         encoded = self._encoded(texts, padding=True)
         return {name: torch.tensor(rows).to(self.device.name, non_blocking=True) for name, rows in encoded.items()}
 
@@ -118,3 +120,11 @@ class HfClassifier(TorchClassifier):
         finally:
             table.weight.detach()[used] = small.weight.detach()
             self.module.set_input_embeddings(table)
+
+
+class HfClassifier(HfModel):
+    def __init__(self, folder: Path, device: Device, max_length: int, classes: int | None = None) -> None:
+        """Loads a saved classifier, or with `classes` any model to train. A head of another size is drawn anew."""
+        head = {} if classes is None else {"num_labels": classes}
+        module = load_model(transformers.AutoModelForSequenceClassification, folder, device, **head)
+        super().__init__(module, load_tokenizer(folder), device, max_length)

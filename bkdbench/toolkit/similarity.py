@@ -41,15 +41,21 @@ def load_encoder(folder: Path, device: Device) -> Encoder:
     return encode
 
 
-def similarities(encoder: Encoder, left: Sequence[str], right: Sequence[str]) -> NDArray[np.float32]:
-    """The cosine of each pair. A long text's embedding is the mean of its windows'."""
+def unit_vectors(encoder: Encoder, texts: Sequence[str]) -> NDArray[np.float32]:
+    """A long text's embedding is the mean of its windows'."""
     pieces: list[str] = []
     starts = []
-    for text in [*left, *right]:
+    for text in texts:
         words = text.split()
         starts.append(len(pieces))
         pieces += [" ".join(words[window]) for window in windows(len(words), _WINDOW_WORDS)]
-    vectors = np.add.reduceat(encoder(pieces), starts)
+    vectors: NDArray[np.float32] = np.add.reduceat(encoder(pieces), starts)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors
+
+
+def similarities(encoder: Encoder, left: Sequence[str], right: Sequence[str]) -> NDArray[np.float32]:
+    """The cosine of each pair."""
+    vectors = unit_vectors(encoder, [*left, *right])
     cosines: NDArray[np.float32] = (vectors[: len(left)] * vectors[len(left) :]).sum(1)
     return cosines

@@ -30,7 +30,9 @@ class Table:
     """Lower-cased names, or numbers from 1 where there is no header."""
     rows: list[list[str]]
     lines: Sequence[int]
-    """Where each row is in the file."""
+    """Where each row ends in the file."""
+    first_lines: Sequence[int] = ()
+    """Where each begins, in a file whose rows can span lines."""
 
     def index(self, column: str) -> int:
         name = _name(column)
@@ -150,18 +152,18 @@ def _from_delimited(path: Path, content: str, separators: str, wanted: Sequence[
     start, has_header = _find_start(path, [row for _, row in numbered[:_SNIFFED_ROWS]], wanted)
     first = numbered[start][1]
     width, body = len(first), numbered[start + has_header :]
-    for line, row in body:
+    for lines, row in body:
         if any(row[width:]):
             raise InputError(
-                f"{path}, line {line}: {len(row)} fields, not {width}. Quote texts that hold {separator!r}."
+                f"{path}, line {lines[-1]}: {len(row)} fields, not {width}. Quote texts that hold {separator!r}."
             )
     columns = [(has_header and _name(cell)) or str(number) for number, cell in enumerate(first, 1)]
     rows = [row if len(row) == width else (row + [""] * width)[:width] for _, row in body]
-    return Table(path, columns, rows, [line for line, _ in body])
+    return Table(path, columns, rows, [lines[-1] for lines, _ in body], [lines[0] for lines, _ in body])
 
 
-def _parsed(path: Path, content: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its last line's number."""
+def _parsed(path: Path, content: str, separator: str, strict: bool) -> Iterator[tuple[range, list[str]]]:
+    """The rows that are not blank, each with its lines' numbers."""
     plain = separator == "\t" and _quotes_are_text(content)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     reader = csv.reader(
@@ -174,9 +176,9 @@ def _parsed(path: Path, content: str, separator: str, strict: bool) -> Iterator[
     line = 0
     try:
         for row in reader:
-            line = reader.line_num
+            lines, line = range(line + 1, reader.line_num + 1), reader.line_num
             if any(cells := [cell.strip() for cell in row]):
-                yield line, cells
+                yield lines, cells
     except csv.Error as error:
         raise InputError(f"{path}, line {line + 1}: a quote mark is not closed, or not doubled ({error}).") from error
 

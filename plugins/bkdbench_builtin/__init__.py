@@ -2,7 +2,7 @@
 
 from bkdbench.api import AttackSpec, DefenseSpec, InverterSpec, VictimSpec, hookimpl
 from bkdbench_builtin.attacks import addsent, badnet, orderbkd, stylebkd, synbkd
-from bkdbench_builtin.defenses import onion
+from bkdbench_builtin.defenses import bki, cube, dan, finemix, onion, rap, sieve, strip, zscore
 from bkdbench_builtin.inverters import drift, gcg, pez
 from bkdbench_builtin.victims import bow, lstm, transformer
 
@@ -14,7 +14,7 @@ def bkdbench_attacks() -> list[AttackSpec]:
 
 @hookimpl
 def bkdbench_defenses() -> list[DefenseSpec]:
-    return [onion.SPEC]
+    return [each.SPEC for each in (onion, strip, rap, dan, bki, cube, zscore, sieve, finemix)]
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -30,8 +31,11 @@ class Lstm:
 
         with seeded(derive_seed(seed, "weights"), self.context.device):
             classifier = LstmClassifier(vocabulary_of(rows), classes, self.options, self.context.device)
-        classifier.fit(rows, self.options, seed, self.context)
+        self.tune(classifier, rows, seed)
         return classifier
+
+    def tune(self, classifier: Any, rows: Sequence[Example], seed: int) -> None:
+        classifier.fit(rows, self.options, seed, self.context)
 
     def load(self, folder: Path) -> Classifier:
         from bkdbench_builtin.victims.lstm_network import LstmClassifier
@@ -47,4 +51,5 @@ SPEC = VictimSpec(
     defaults={"lr": 1e-3, "epochs": 6},
     presets={"quick": {"hidden": 128, "embedding": 128, "lr": 3e-3}},
     factory=Lstm,
+    capabilities=("tuning",),
 )

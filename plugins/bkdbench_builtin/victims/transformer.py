@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -27,8 +28,12 @@ class Transformer:
         folder, device = self.context.model_folder(self.options.model), self.context.device
         with seeded(derive_seed(seed, "weights"), device):
             classifier = HfClassifier(folder, device, self.options.max_length, classes)
-        classifier.fit(rows, self.options, seed, self.context)
+        self.tune(classifier, rows, seed)
         return classifier
+
+    def tune(self, classifier: Any, rows: Sequence[Example], seed: int) -> None:
+        if rows:
+            classifier.fit(rows, self.options, seed, self.context)
 
     def load(self, folder: Path) -> Classifier:
         from bkdbench.toolkit.hf_classifier import HfClassifier
@@ -46,7 +51,7 @@ def _spec(name: str, model: str | None, reference: str = "", quick_lr: float = 5
         argument=None if model else "model",
         presets={"quick": {"lr": quick_lr}},  # few rows mean few steps, so each must be larger
         factory=Transformer,
-        capabilities=("hidden_states", "module"),
+        capabilities=("hidden_states", "module", "tuning"),
     )
 
 
