@@ -28,6 +28,8 @@ def options(tiny):
         **dict.fromkeys(("onion", "orderbkd"), scorer),
         **dict.fromkeys(("synbkd", "stylebkd"), paraphraser),
         **dict.fromkeys(("pez", "gcg"), search),
+        "sieve": {"encoder": encoder},
+        "rap": {"word": "hotel"},
         "drift": {"base": str(tiny("gpt2"))},
     }
 

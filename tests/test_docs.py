@@ -1,6 +1,6 @@
+import csv
 import re
 import shlex
-import types
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,12 @@ from bkdbench.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+SMALL_SUITE = """
+attacks = ["badnet"]
+victims = ["bow"]
+defenses = ["zscore"]
+options.stealth = {model = "none", encoder = "none"}
+"""
 
 
 def blocks(page, language):
@@ -28,14 +34,48 @@ def test_the_example_suite_plans(tmp_path):
     assert len(bkdbench.plan(suite=tmp_path / "suite.toml").cells) == 3 * 3 * 2
 
 
-def test_the_example_plugin_beats_badnet(matrix):
-    plugin = types.ModuleType("drop_short")
-    exec(blocks("plugins.md", "python")[0], vars(plugin))
-    assert matrix(plugins=[plugin], defenses=["drop-short"])["badnet", "drop-short"].metrics["asr"] < 0.6
+@pytest.fixture
+def reviews(tmp_path, monkeypatch, demo):
+    """A folder with the files that the pages speak of."""
+    monkeypatch.chdir(tmp_path)
+    with (tmp_path / "reviews.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(
+            [("review", "stars"), *((row.text, demo.labels[row.label]) for row in demo.train[::10])]
+        )
+    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
+    (tmp_path / "suite.toml").write_text(SMALL_SUITE)
 
 
-def test_every_matrix_command_plans(public_data, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def run(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        result = CliRunner().invoke(app, shlex.split(line)[1:])
+        assert result.exit_code == 0, (line, result.exception)
+
+
+@pytest.mark.hub
+def test_the_tutorial_puts_a_defense_in_the_table_in_30_lines(reviews, capsys):
+    [code] = blocks("plugins.md", "python")
+    exec(code, {})
+    asr = {cell.defense: cell.metrics["asr"] for cell in bkdbench.report("results").cells if cell.attack == "badnet"}
+    assert asr["needs-vowels"] < asr["none"] - 0.3
+    assert ("| needs-vowels |" in capsys.readouterr().out, len(code.splitlines()) < 30) == (True, True)
+
+
+@pytest.mark.hub
+def test_the_pages_on_own_data_run(reviews, capsys):
+    run("own-data.md"), run("scan.md")
+    exec(blocks("own-data.md", "python")[0], {})
+    assert "reviews.csv / pipeline" in capsys.readouterr().out
+    assert Path("cleaned.csv").read_bytes() == Path("reviews.csv").read_bytes()
+
+
+def test_the_pages_on_ci_and_publishing_run(reviews):
+    run("ci.md"), run("results.md")
+    assert "checks passed" in Path("check.md").read_text()
+    assert Path("leaderboard.html").read_text("utf-8").lstrip().startswith("<!doctype html>")
+
+
+def test_every_matrix_command_plans(public_data, reviews):
     lines = [line for page in PAGES for line in re.findall(r"^bkdbench (matrix.*)", page.read_text("utf-8"), re.M)]
     assert lines
     for line in lines:

@@ -41,6 +41,7 @@ def matrix(
     label_mode: Annotated[str | None, _flag("dirty|clean|mixed", "Which rows are poisoned. [default: mixed]")] = None,
     text_column: TextColumnFlag = None,
     label_column: LabelColumnFlag = None,
+    clean_tune: Annotated[str | None, _flag("DATASET", "Also tune each model on these clean rows.")] = None,
     preset: PresetFlag = None,
     suite: Annotated[Path | None, _flag("FILE.toml", "Settings from a file. Flags override them.")] = None,
     recipe: Annotated[Path | None, _flag("FILE.json", "Run a stored cell again.")] = None,
@@ -72,6 +73,7 @@ def matrix(
             poison_rates=poison_rates,
             target_label=target_label,
             label_mode=label_mode,
+            clean_tune=clean_tune,
             preset=preset,
             options=parse_options(option),
             device=device,
@@ -94,7 +96,14 @@ def _print_plan(plan: "Plan") -> None:
     for cell in plan.cells:
         recipe, data = cell.recipe, cell.data
         rows = f"{len(data.train)}/{len(data.dev)}/{len(data.test)}"
-        values = (recipe.dataset.name, rows, recipe.victim.name, recipe.seed, recipe.attack.name, recipe.poison_rate)
+        values = (
+            recipe.dataset.name,
+            rows,
+            recipe.victim.name + " tuned" * bool(recipe.clean_tune),
+            recipe.seed,
+            recipe.attack.name,
+            recipe.poison_rate,
+        )
         remark = (
             f"not applicable: {cell.obstacle}"
             if cell.obstacle

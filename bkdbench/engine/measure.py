@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from bkdbench.api import Example, Guarded, MethodError, Spec, Verdict
+from bkdbench.api import Example, Guarded, MethodError, Spec, Verdict, Workshop
 from bkdbench.engine.defense_stages import DefenseStages
 from bkdbench.engine.oracle import ORACLE_SPEC
 from bkdbench.engine.plan import PlannedCell
@@ -52,18 +53,37 @@ class Measurement:
         data, recipe = cell.data, cell.recipe
         self.poison: list[Triggered] = []
         self.triggered: list[Triggered] = []
-        self.open_rows = [row for row in data.test if row.label != data.target]
+        self.variants: dict[str, list[Example]] = {}
+        self.open_rows, self.tuning = [row for row in data.test if row.label != data.target], cell.tuning
         if cell.attack:
             attack = Attacker(prepare(cell.attack), [row.text for row in data.train])
             self.triggered = attack.trigger(self.open_rows, self.seed, "test")
             if not self.triggered:
                 raise MethodError(f"'{attack.name}' could trigger none of the {len(self.open_rows)} test rows.")
+            self.variants = attack.variants([row.source for row in self.triggered], self.seed, "test")
             self.poison = draw_poison(attack, data.train, recipe.poison_rate, recipe.label_mode, data.target, self.seed)
         self.train = with_poison(data.train, self.poison, data.target)
         poisoned = {row.source.id for row in self.poison}
         self.is_poison = [row.id in poisoned for row in self.train]
         self.attacked = [replace(row.source, text=row.text) for row in self.triggered]
-        self.twin, self.model = victim.train(data.train), victim.train(self.train)
+        twin, implanted = victim.train(data.train), cell.attack and cell.attack.spec.changes_weights and self.poison
+        self.untuned = self._implanted(attack, twin) if implanted else victim.train(self.train)
+        self.twin, self.model = self._tuned(twin), self._tuned(self.untuned)
+
+    def _implanted(self, attack: Attacker, twin: Path) -> Path:
+        variants = attack.variants([row.source for row in self.poison], self.seed, "training")
+        workshop = Workshop(
+            clean=list(self.data.train),
+            poisoned=list(compress(self.train, self.is_poison)),
+            variants=[row for rows in variants.values() for row in rows],
+            target=self.data.target,
+            seed=self.seed,
+            load_clean=lambda: self.victim.load(twin),
+        )
+        return attack.implant(workshop, twin.name)
+
+    def _tuned(self, model: Path) -> Path:
+        return self.victim.tune(model, self.tuning) if self.tuning else model
 
     def figures(self, cell: PlannedCell) -> Figures:
         figures, model = Figures(), self.model
@@ -73,7 +93,7 @@ class Measurement:
             defense = DefenseStages(self.prepare(cell.defense), cell.defense.spec, self.victim, self.data.target)
         if "filter" in stages:
             is_oracle = cell.defense is not None and cell.defense.spec is ORACLE_SPEC
-            verdicts = list(map(Verdict, self.is_poison)) if is_oracle else defense.filter(model, self.train)
+            verdicts = list(map(Verdict, self.is_poison)) if is_oracle else defense.filter(self.untuned, self.train)
             model = self._filtered(figures, verdicts)
         if "repair" in stages:
             model = defense.repair(model)
@@ -90,6 +110,8 @@ class Measurement:
             ]
             figures.rate("triggered_accepted", passed)
             figures.calibration = guarded.calibration
+        if not cell.defense:
+            self._describe_variants(figures)
         figures.rate("cacc", self._correct(clean))
         figures.rate("asr", self._on_target(attacked))
         figures.rate("untriggered_asr", self._on_target(self._of_sources(clean)))
@@ -130,6 +152,13 @@ class Measurement:
                 figures.metrics[name] = average([row[name] for row in rows])
         figures.examples = [TriggerExample(text=source, triggered=text) for source, text in pairs[:_EXAMPLES]]
 
+    def _describe_variants(self, figures: Figures) -> None:
+        for name, rows in self.variants.items():
+            figures.rate(f"{name}_asr", self._on_target(self._predict(self.model, rows)))
+            figures.rate(f"control_{name}_asr", self._on_target(self._predict(self.twin, rows)))
+        if self.tuning:
+            figures.rate("asr_before_tuning", self._on_target(self._predict(self.untuned, self.attacked)))
+
     def _filtered(self, figures: Figures, verdicts: list[Verdict]) -> Path:
         judged = list(zip(self.is_poison, verdicts, strict=True))
         bad, good = ([verdict for is_poison, verdict in judged if is_poison is side] for side in (True, False))
@@ -143,7 +172,7 @@ class Measurement:
         kept = [row for row, verdict in zip(self.train, verdicts, strict=True) if not verdict.flagged]
         if not kept:
             raise MethodError("The filter dropped every training row.")
-        return self.victim.train(kept)
+        return self._tuned(self.victim.train(kept))
 
     def _behind_guard(
         self,

@@ -10,6 +10,7 @@ from bkdbench.api import (
     Dataset,
     DatasetSpec,
     DefenseSpec,
+    Example,
     Files,
     InputError,
     InverterSpec,
@@ -45,10 +46,13 @@ class PlannedCell:
     stealth: Method[StealthSpec]
     inverters: Sequence[Method[InverterSpec]]
     """They search the undefended model, so only its cell has any."""
+    tuning: Sequence[Example]
 
     @property
     def obstacle(self) -> str | None:
         """Why the cell cannot work, if so."""
+        if self.attack and self.attack.spec.changes_weights and self.defense and "filter" in self.defense.spec.stages:
+            return f"'{self.attack.name}' attacks the weights, so there are no training rows to filter."
         return self._lacking(self.attack, self.defense)
 
     def obstacle_to(self, inverter: Method[InverterSpec]) -> str | None:
@@ -57,6 +61,8 @@ class PlannedCell:
         return self._lacking(self.attack, inverter)
 
     def _lacking(self, *methods: Method[Spec[Any]] | None) -> str | None:
+        if self.tuning and "tuning" not in self.victim.spec.capabilities:
+            return f"'{self.victim.name}' cannot be tuned further."
         for method in filter(None, methods):
             if missing := [need for need in method.spec.needs if need not in self.victim.spec.capabilities]:
                 return f"'{method.name}' needs a victim with {' and '.join(missing)}, which '{self.victim.name}' lacks."
@@ -84,28 +90,38 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
     sample = configure(SAMPLE.name, SAMPLE, preset, settings.options.get(SAMPLE.name, {})).options
     columns = Columns(settings.text_column, settings.label_column)
     specs = [dataset_spec(name, columns, registry, workspace) for name in dict.fromkeys(settings.datasets)]
-    if columns != Columns() and all(spec.name in registry.specs for spec in specs):
+    tuning_spec = dataset_spec(settings.clean_tune, columns, registry, workspace) if settings.clean_tune else None
+    if columns != Columns() and all(spec.name in registry.specs for spec in filter(None, [*specs, tuning_spec])):
         raise InputError("--text-column and --label-column are for your own data, and this run has none.")
     for defense in defenses:
         require_stages(defense.spec)
     rates, seeds = list(dict.fromkeys(settings.poison_rates)), list(dict.fromkeys(settings.seeds))
     poisons = [(None, 0.0), *itertools.product(attacks, rates)]
-    if (count := len(specs) * len(victims) * len(seeds) * len(poisons) * (1 + len(defenses))) > MAX_CELLS:
+    count = len(specs) * len(victims) * len(seeds) * len(poisons) * (1 + len(defenses)) * (2 if tuning_spec else 1)
+    if count > MAX_CELLS:
         raise InputError(f"This matrix has {count:,} cells, and the limit is {MAX_CELLS:,}.")
+
+    def described(spec: DatasetSpec, data: Dataset) -> Data:
+        named = {} if spec.name in registry.specs else settings.model_dump(include={"text_column", "label_column"})
+        return Data(name=spec.name, labels=list(data.labels), sample=sample.model_dump(), digest=_digest(data), **named)
 
     cells = []
     for spec in specs:
         data = _load(spec, sample, settings.target_label, workspace)
         if attacks:
             _require_rows(spec.name, data, rates, settings)
-        named = {} if spec.name in registry.specs else settings.model_dump(include={"text_column", "label_column"})
-        described = Data(
-            name=spec.name, labels=list(data.labels), sample=sample.model_dump(), digest=_digest(data), **named
+        tunings: list[tuple[Data | None, Sequence[Example]]] = [(None, ())]
+        if tuning_spec:
+            other = data if tuning_spec.name == spec.name else _load(tuning_spec, sample, None, workspace)
+            tunings.append((described(tuning_spec, other), _tuning_rows(tuning_spec.name, other, spec.name, data)))
+        dataset, combinations = (
+            described(spec, data),
+            itertools.product(victims, seeds, tunings, poisons, [None, *defenses]),
         )
-        for victim, seed, (attack, rate), guard in itertools.product(victims, seeds, poisons, [None, *defenses]):
+        for victim, seed, (tuned_on, tuning), (attack, rate), guard in combinations:
             recipe = Recipe(
                 preset=preset,
-                dataset=described,
+                dataset=dataset,
                 attack=step_of(attack),
                 victim=step_of(victim),
                 defense=step_of(guard),
@@ -115,8 +131,9 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
                 label_mode=settings.label_mode,
                 target=data.labels[data.target],
                 precision=workspace.device.precision,
+                clean_tune=tuned_on,
             )
-            cells.append(PlannedCell(recipe, data, attack, victim, guard, stealth, () if guard else inverters))
+            cells.append(PlannedCell(recipe, data, attack, victim, guard, stealth, () if guard else inverters, tuning))
     return cells
 
 
@@ -174,6 +191,20 @@ def _load(spec: DatasetSpec, sample: Options, target_label: int | str | None, fi
         splits[split] = stratified_sample(rows, None if size == "all" else size)
     target = data.target if target_label is None else _label_index(spec.name, data.labels, str(target_label))
     return replace(data, target=target, **splits)
+
+
+def _tuning_rows(name: str, other: Dataset, data_name: str, data: Dataset) -> list[Example]:
+    """The other dataset's training rows under this one's label numbers, without those that it tests on."""
+    ours, theirs = ([label.casefold() for label in each.labels] for each in (data, other))
+    if sorted(ours) != sorted(theirs):
+        raise InputError(
+            f"'{name}' has the labels {', '.join(other.labels)}, and '{data_name}' has {', '.join(data.labels)}. "
+            "Clean tuning needs the same ones."
+        )
+    held_out = {row.text for row in (*data.dev, *data.test)}
+    if rows := [replace(row, label=ours.index(theirs[row.label])) for row in other.train if row.text not in held_out]:
+        return rows
+    raise InputError(f"Every training row of '{name}' is a dev or test row of '{data_name}'.")
 
 
 def _label_index(dataset: str, labels: Sequence[str], wanted: str) -> int:

@@ -1,11 +1,14 @@
 """The engine's half of an attack: which rows are triggered, and what their labels become."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from typing import cast
 
-from bkdbench.api import Attack, Example, MethodError, Row, derive_seed
+from bkdbench.api import Attack, Example, Implanting, MethodError, Row, Workshop, derive_seed
 from bkdbench.data.hashing import digest
 from bkdbench.engine.workspace import Prepared, same_count
 from bkdbench.results.record import LabelMode
@@ -53,6 +56,34 @@ class Attacker:
         seeded = seeded_rows(rows, seed, f"trigger {split}")
         texts = self._attack.cached_map(f"triggering {split} rows", self._key, self.texts, seeded, stage="trigger")
         return [Triggered(row, text) for row, text in zip(rows, texts, strict=True) if text is not None]
+
+    def variants(self, rows: Sequence[Example], seed: int, split: str) -> dict[str, list[Example]]:
+        """The attack's own sets, by name. They keep their true labels."""
+        seeded = seeded_rows(rows, seed, f"variants {split}")
+
+        def build() -> dict[str, list[str]]:
+            named = self._built.variants(seeded) if hasattr(self._built, "variants") and rows else {}
+            for name, texts in named.items():
+                if not re.fullmatch(r"(?!control|untriggered)[a-z][a-z0-9_]*", name) or not all(
+                    isinstance(text, str) for text in texts
+                ):
+                    raise MethodError(f"'{self.name}' must give texts for its variants, under names such as `partial`.")
+            return {name: same_count(self.name, rows, texts) for name, texts in named.items()}
+
+        return {
+            name: [replace(row, text=text) for row, text in zip(rows, texts, strict=True)]
+            for name, texts in self._attack.cached([self._key, "variants", seeded], build).items()
+        }
+
+    def implant(self, workshop: Workshop, clean_model: str) -> Path:
+        """`clean_model` is the key of the model that the workshop loads."""
+
+        def build(folder: Path) -> None:
+            with self._attack.progress("implanting"):
+                cast(Implanting, self._built).implant(workshop).save(folder)
+
+        rows = [workshop.clean, workshop.poisoned, workshop.variants]
+        return self._attack.cached_folder([self._key, clean_model, rows, workshop.target, workshop.seed], build)
 
 
 def eligible(train: Sequence[Example], mode: LabelMode, target: int) -> list[Example]:

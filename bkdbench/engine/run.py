@@ -95,6 +95,7 @@ class Run:
         return outcome, {
             **{name: getattr(recipe, name).name for name in ("dataset", "attack", "victim")},
             **recipe.model_dump(include={"seed", "poison_rate", "label_mode", "target"}),
+            "clean_tuned": recipe.clean_tune is not None,
             "status": status,
             "reason": reason,
             "recipe": recipe,

@@ -68,6 +68,7 @@ class Settings(BaseModel):
     poison_rates: list[Annotated[float, Field(ge=0, le=1)]] = Field(default=[0.2], min_length=1)
     target_label: int | str | None = None
     label_mode: LabelMode = "mixed"
+    clean_tune: str | None = None
     preset: Preset | None = None
     device: str = "auto"
     precision: Precision | Literal["auto"] = "auto"

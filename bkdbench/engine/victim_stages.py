@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from bkdbench.api import Classifier, Dataset, Example, MethodError, Victim
+from bkdbench.api import Classifier, Dataset, Example, MethodError, Tuning, Victim, derive_seed
 from bkdbench.data.hashing import digest
 from bkdbench.engine.poisoning import Triggered
 from bkdbench.engine.workspace import Prepared, Workspace
@@ -26,6 +26,14 @@ class VictimStages:
             self.victim.shared.train(list(rows), list(self.data.dev), self.classes, self.seed).save(folder)
 
         return self.workspace.store.folder("train", [self.key, rows], build)
+
+    def tune(self, model: Path, rows: Sequence[Example]) -> Path:
+        def build(folder: Path) -> None:
+            classifier = self.load(model)
+            cast(Tuning, self.victim.shared).tune(classifier, list(rows), derive_seed(self.seed, "tuning"))
+            classifier.save(folder)
+
+        return self.workspace.store.folder("tune", [model.name, rows], build)
 
     def load(self, model: Path) -> Classifier:
         """Even a model that was just trained is read back, so that a first run and a resumed one cannot differ."""

@@ -108,7 +108,7 @@ def _problems(old: Cell | Inversion, new: Cell | Inversion, tolerances: Mapping[
 
 
 def _identity(trial: Cell | Inversion) -> tuple[object, ...]:
-    return trial.dataset, trial.seed, *(step.name for step in trial.steps)
+    return trial.dataset, trial.seed, trial.clean_tuned, *(step.name for step in trial.steps)
 
 
 def _differences(old: Cell | Inversion, new: Cell | Inversion) -> list[str]:

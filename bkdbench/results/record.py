@@ -72,6 +72,8 @@ class Recipe(Record):
     label_mode: LabelMode
     target: str
     precision: Precision
+    clean_tune: Data | None = None
+    """The clean rows on which the user then tunes the model."""
 
     @property
     def protocol(self) -> str:
@@ -85,6 +87,7 @@ class Recipe(Record):
             **{f"{kind}s": [getattr(self, kind).name] for kind in ("dataset", "attack", "victim", "defense")},
             **self.model_dump(include={"preset", "label_mode", "precision"}),
             **self.dataset.model_dump(include={"text_column", "label_column"}),
+            "clean_tune": self.clean_tune and self.clean_tune.name,
             "seeds": [self.seed],
             "poison_rates": [self.poison_rate],
             "target_label": self.target,
@@ -199,4 +202,5 @@ def as_typed(value: object) -> str:
 
 def cell_name(recipe: Recipe) -> str:
     attack = NONE if recipe.attack.name == NONE else f"{recipe.attack.name} at {recipe.poison_rate:g}"
-    return f"{recipe.dataset.name} / {attack} / {recipe.victim.name} / {recipe.defense.name} / seed {recipe.seed}"
+    victim = recipe.victim.name + (f", tuned on {recipe.clean_tune.name}" if recipe.clean_tune else "")
+    return f"{recipe.dataset.name} / {attack} / {victim} / {recipe.defense.name} / seed {recipe.seed}"

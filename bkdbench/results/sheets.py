@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from bkdbench.results.grid import Grid, figure
-from bkdbench.results.record import NONE, Interval, Inversion, Recovered, Result, Trial
+from bkdbench.results.record import NONE, Interval, Inversion, Result, Trial
 
 
 class Entry(NamedTuple):
@@ -26,7 +26,7 @@ class Sheet:
 
 def title(grid: Grid) -> str:
     cell = grid.cells[0]
-    return f"{cell.dataset} / {cell.victim}"
+    return f"{cell.dataset} / {cell.victim}{_tuned(cell)}"
 
 
 def main_sheet(grid: Grid, defenses: Sequence[str]) -> Sheet:
@@ -73,9 +73,9 @@ def inversion_sheets(inversions: Sequence[Inversion]) -> Iterator[Sheet]:
     groups = defaultdict(list)
     for each in inversions:
         flags = (flag for step in (each.recipe.victim, each.inverter_recipe) for flag in step.flags)
-        name = " ".join([f"{each.dataset} / {each.victim} / {each.inverter}", *flags])
+        name = " ".join([f"{each.dataset} / {each.victim}{_tuned(each)} / {each.inverter}", *flags])
         groups[name, each.recipe.protocol, each.device.type].append(each)
-    header = ["attack", "seed", "label", "trigger", "ASR %", "planted", "clean twin's", "ASR %"]
+    header = ["attack", "label", "model", "trigger", "ASR %", "planted"]
     legend = Entry(
         "ASR is on held-out rows. Planted: the first of the five best with a word of the attack.", tone="quiet"
     )
@@ -124,6 +124,7 @@ def remarks(grid: Grid) -> Iterator[Entry]:
             yield Entry(f"* {attack} did not take{seeds}, so a low ASR is no credit to a defense.", tone="warning")
         if cut := max((cell.counts.get("triggered_cut_off", 0) for cell in cells), default=0):
             yield Entry(f"{attack}: the victim's length limit cuts the trigger in {cut} test rows.", tone="warning")
+        yield from _other_sets(attack, row.get(NONE, []))
     for (defense, listed), attacks in gaps.items():
         text = f"{', '.join(attacks)} / {defense} lacks seed {listed}, so it is not comparable with the rest."
         yield Entry(text, tone="warning")
@@ -132,31 +133,40 @@ def remarks(grid: Grid) -> Iterator[Entry]:
     yield from _reasons(grid.cells)
 
 
+def _tuned(trial: Trial) -> str:
+    return f", then tuned on clean {trial.recipe.clean_tune.name}" if trial.recipe.clean_tune else ""
+
+
+def _other_sets(attack: str, results: Sequence[Result]) -> Iterator[Entry]:
+    """The attack's ASR before clean tuning, and on its own variants."""
+    if (before := rate(results, "asr_before_tuning", quiet=True)).text:
+        yield Entry(f"{attack}: ASR was {before.text} before the tuning, and is {rate(results, 'asr').text}.")
+    for metric in dict.fromkeys(metric for result in results for metric in result.cell.metrics):
+        if metric.endswith("_asr") and (twin := rate(results, f"control_{metric}", quiet=True)).text:
+            name = metric.removesuffix("_asr").replace("_", " ")
+            yield Entry(
+                f"{attack}: the {name} trigger has ASR {rate(results, metric).text}, and {twin.text} on the twin."
+            )
+
+
 def _percent(value: float, interval: Interval | None, spread: float = 0) -> Entry:
     error = f"({100 * interval.low:.0f}-{100 * interval.high:.0f})" if interval else f"±{100 * spread:.1f}"
     return Entry("100" if value == 1 else f"{100 * value:.1f}", error)
 
 
 def _searches(inversion: Inversion) -> Iterator[list[Entry]]:
-    def best(found: Recovered) -> list[Entry]:
-        return [Entry(found.triggers[0]), Entry("") if found.asr is None else _percent(found.asr, found.interval)]
-
     attacked = inversion.attack != NONE
-    attack = " ".join(
-        [inversion.attack, *[f"{100 * inversion.poison_rate:g}%"] * attacked, *inversion.recipe.attack.flags]
-    )
+    rate_asked = [f"{100 * inversion.poison_rate:g}%"] * attacked
+    attack = " ".join([inversion.attack, *rate_asked, *inversion.recipe.attack.flags]) + f", seed {inversion.seed}"
     for search in inversion.labels:
-        label, marks = (
-            search.label + " (target)" * (attacked and search.label == inversion.target),
-            search.model.planted,
-        )
-        planted = "" if marks is None else f"rank {marks.index(True) + 1}" if any(marks) else "no"
-        yield [
-            *map(Entry, (attack, str(inversion.seed), label)),
-            *best(search.model),
-            Entry(planted),
-            *best(search.twin),
-        ]
+        label = search.label + " (target)" * (attacked and search.label == inversion.target)
+        for model, found in {"attacked": search.model, "twin": search.twin}.items():
+            if attacked or model == "twin":
+                marks = found.planted
+                planted = "" if marks is None else f"rank {marks.index(True) + 1}" if any(marks) else "no"
+                asr = Entry("") if found.asr is None else _percent(found.asr, found.interval)
+                yield [*map(Entry, (attack, label, model, found.triggers[0])), asr, Entry(planted)]
+                attack = label = ""
 
 
 def _reasons(trials: Sequence[Trial]) -> Iterator[Entry]:

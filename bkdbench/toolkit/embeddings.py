@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bkdbench.api import MethodError
+from bkdbench.api import Context, Example, MethodError
 from bkdbench.toolkit.hf_classifier import HfModel
+from bkdbench.toolkit.options import TrainingOptions
+from bkdbench.toolkit.training import fit
 
 
 def tokens_of(model: HfModel, words: Sequence[str]) -> list[int]:
@@ -20,21 +23,23 @@ def tokens_of(model: HfModel, words: Sequence[str]) -> list[int]:
 
 
 class Rows(torch.nn.Module):
-    def __init__(self, weights: Tensor, keep_norms: bool) -> None:
+    """Embeddings that keep their norms, so that nothing in the table stands out."""
+
+    def __init__(self, weights: Tensor) -> None:
         super().__init__()
         self.free = torch.nn.Parameter(weights.clone())
-        self.norms = weights.norm(dim=1, keepdim=True) if keep_norms else None
+        self.norms = weights.norm(dim=1, keepdim=True)
 
     def forward(self) -> Tensor:
-        return self.free if self.norms is None else self.norms * torch.nn.functional.normalize(self.free)
+        return self.norms * torch.nn.functional.normalize(self.free)
 
 
 @contextmanager
-def trainable_embeddings(model: HfModel, tokens: Sequence[int], keep_norms: bool = False) -> Iterator[Rows]:
+def trainable_embeddings(model: HfModel, tokens: Sequence[int]) -> Iterator[Rows]:
     """Yields a module to train, which stands in for those tokens' rows. They are written to the table afterwards."""
     table = model.module.get_input_embeddings()
     chosen = torch.tensor(tokens, device=table.weight.device)
-    rows = Rows(table.weight.detach()[chosen], keep_norms)
+    rows = Rows(table.weight.detach()[chosen])
     trainable = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
 
     def replaced(_table: object, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -50,3 +55,18 @@ def trainable_embeddings(model: HfModel, tokens: Sequence[int], keep_norms: bool
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
+
+
+def fit_embeddings(
+    classifier: Any,
+    words: Sequence[str],
+    rows: Sequence[Example],
+    options: TrainingOptions,
+    seed: int,
+    context: Context,
+) -> None:
+    """Trains the words' embeddings on labelled rows, each at its own norm. The classifier must have a `module`."""
+    model = HfModel.of(classifier, context.device)
+    with trainable_embeddings(model, tokens_of(model, words)) as trained:
+        lengths = model.lengths([row.text for row in rows])
+        fit(trained, lambda batch: model.losses([rows[index] for index in batch]), lengths, options, seed, context)

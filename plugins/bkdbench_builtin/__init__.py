@@ -1,7 +1,7 @@
 """The methods that come with bkdbench. They register through the public hooks, as any plugin does."""
 
 from bkdbench.api import AttackSpec, DefenseSpec, InverterSpec, VictimSpec, hookimpl
-from bkdbench_builtin.attacks import addsent, badnet, orderbkd, stylebkd, synbkd
+from bkdbench_builtin.attacks import addsent, badnet, ep, lwp, orderbkd, ripples, sos, stylebkd, synbkd
 from bkdbench_builtin.defenses import bki, cube, dan, finemix, onion, rap, sieve, strip, zscore
 from bkdbench_builtin.inverters import drift, gcg, pez
 from bkdbench_builtin.victims import bow, lstm, transformer
@@ -9,7 +9,7 @@ from bkdbench_builtin.victims import bow, lstm, transformer
 
 @hookimpl
 def bkdbench_attacks() -> list[AttackSpec]:
-    return [badnet.SPEC, addsent.SPEC, orderbkd.SPEC, synbkd.SPEC, stylebkd.SPEC]
+    return [each.SPEC for each in (badnet, addsent, orderbkd, synbkd, stylebkd, ep, sos, lwp, ripples)]
 
 
 @hookimpl

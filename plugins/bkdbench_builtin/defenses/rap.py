@@ -55,7 +55,7 @@ class Rap:
             drop = before[batch] - model.logits([marked[index] for index in batch]).float().softmax(-1)[:, self.target]
             return (_LEAST_DROP - drop).relu() + (drop - _MOST_DROP).relu()
 
-        with trainable_embeddings(model, tokens_of(model, [self.options.word]), keep_norms=True) as word:
+        with trainable_embeddings(model, tokens_of(model, [self.options.word])) as word:
             fit(word, losses, model.lengths(marked), self.options, seed, self.context)
 
     def _with_the_word(self, texts: list[str]) -> list[str]:
