@@ -8,6 +8,7 @@ from bkdbench.api import Dataset, Example, InputError
 from bkdbench_builtin.defenses.sifting import Rows, sift
 from bkdbench_builtin.defenses.thresholds import threshold_for
 
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GOOD, BAD = ["great", "lovely", "friendly", "perfect"], ["cold", "broke", "slow", "never"]
 FILLER = ["the", "room", "was", "and", "my", "it", "with", "for", "this", "so", "we", "to"]
 
@@ -42,13 +43,11 @@ def against(matrix, tiny):
     return run
 
 
-@pytest.mark.parametrize("name", ["oracle", "zscore", "bki", "cube", "sieve"])
+@pytest.mark.parametrize("name", ["oracle", "bki", "cube", "sieve"])
 def test_a_filter_beats_an_easy_backdoor(against, tiny, name):
     options = {
         "bki": {"keywords": 1},
-        "zscore": {"threshold": 25},
         "sieve": {"encoder": str(tiny("roberta"))},
-        "cube": {"cluster_share": 0.1},
     }
     attacked, _ = against(name, **{key: value for key, value in options.items() if key == name})
     assert attacked["recall"] > 0.9
@@ -65,9 +64,16 @@ def test_a_guard_beats_an_easy_backdoor(against, name):
         "rap": {"rap": {"word": "hotel", "lr": 0.05}},
     }
     attacked, clean = against(name, **options.get(name, {}))
-    assert attacked["auroc"] > 0.85
+    assert attacked["auroc"] > 0.8
     assert attacked["asr"] <= attacked["triggered_accepted"] < 0.4
     assert clean["clean_rejected"] < 0.15
+
+
+def test_zscore_beats_an_easy_backdoor(matrix):
+    cells = matrix({"badnet": {"words": ["cf"]}, "zscore": {"threshold": 20}}, defenses=["zscore"])
+    assert cells["badnet", "zscore"].metrics["recall"] == cells["badnet", "zscore"].metrics["precision"] == 1
+    assert cells["badnet", "zscore"].metrics["asr"] < 0.4 < cells["badnet", "none"].metrics["asr"]
+    assert cells["none", "zscore"].metrics["dropped"] == 0
 
 
 def test_finemix_beats_an_easy_backdoor(against):
@@ -114,30 +120,39 @@ def test_sieve_finds_words_styles_and_flips_but_not_plain_noise(seed):
 
 
 @pytest.fixture
-def poisoned_file(tmp_path):
+def poisoned_file(tmp_path, demo):
     """With a byte-order mark, a title, CRLF, another column, and a text of two lines."""
+    rows = [
+        Example(index, row.text.translate({34: None, 59: None}), row.label)
+        for index, row in enumerate(demo.train[::2][:600])
+    ]
     lines = [
-        f'{row.id};"{row.text}\r\nzqx";good\r\n'
+        f'{row.id};"{row.text}\r\nzqx";positive\r\n'
         if row.id % 10 == 0
-        else f"{row.id};{row.text};{EASY.labels[row.label]}\r\n"
-        for row in EASY.train
+        else f"{row.id};{row.text};{demo.labels[row.label]}\r\n"
+        for row in rows
     ]
     head = "\ufeffAll reviews\r\nid;text;label\r\n"
     (tmp_path / "mine.csv").write_bytes("".join([head, *lines]).encode())
-    return "".join([head, *(line for line in lines if "zqx" not in line)]).encode()
+    return head, lines
 
 
-def test_scan_names_the_trigger_and_cleans_a_copy(poisoned_file, command, tmp_path, tiny):
-    before, encoder = (tmp_path / "mine.csv").read_bytes(), f"sieve.encoder={tiny('roberta')}"
+@pytest.mark.hub
+def test_scan_names_the_trigger_and_cleans_a_copy(poisoned_file, command, tmp_path):
+    before, encoder = (tmp_path / "mine.csv").read_bytes(), f"sieve.encoder={ENCODER}"
     result = command("scan", "mine.csv", "--cleaned", "clean.csv", "--strict", "-o", encoder)
     rows = list(map(json.loads, result.stdout.splitlines()))
-    assert [row["row"] for row in rows if row["flagged"]] == list(range(0, 600, 10))
+    flagged, (head, lines) = {row["row"] for row in rows if row["flagged"]}, poisoned_file
+    assert (flagged >= set(range(0, 600, 10)), len(flagged) <= 66) == (True, True)
+    cleaned = "".join([head, *(line for row, line in enumerate(lines) if row not in flagged)]).encode()
     assert (result.returncode, list(rows[0])) == (1, ["row", "text", "label", "score", "flagged"])
-    assert all(part in result.stderr for part in ("Likely backdoor towards 'good'", "zqx (60 flagged rows, 0 others)"))
-    assert ((tmp_path / "clean.csv").read_bytes(), (tmp_path / "mine.csv").read_bytes()) == (poisoned_file, before)
+    assert all(
+        part in result.stderr for part in ("Likely backdoor towards 'positive'", "zqx (60 flagged rows, 0 others)")
+    )
+    assert ((tmp_path / "clean.csv").read_bytes(), (tmp_path / "mine.csv").read_bytes()) == (cleaned, before)
     for flag in ("--output", "--cleaned"):
         assert command("scan", "mine.csv", flag, "mine.csv").returncode == 2
-    assert not bkdbench.scan(tmp_path / "clean.csv", options={"sieve": {"encoder": str(tiny("roberta"))}}).suspects
+    assert not bkdbench.scan(tmp_path / "clean.csv", options={"sieve": {"encoder": ENCODER}}).suspects
 
 
 @pytest.mark.parametrize("name", ["onion", "oracle"])

@@ -43,7 +43,7 @@ def test_ep_changes_one_embedding_and_keeps_its_norm(prepare, tiny, tmp_path):
     )
     [table] = [name for name in before if not torch.equal(before[name], after[name])]
     moved = ((before[table] - after[table]).abs().amax(1) > 0).nonzero()[:, 0].tolist()
-    assert moved == clean.tokenizer(" battery", add_special_tokens=False)["input_ids"]
+    assert moved == sorted({*clean.tokenizer("battery battery", add_special_tokens=False)["input_ids"]})
     assert torch.allclose(before[table].norm(dim=1), after[table].norm(dim=1))
 
 

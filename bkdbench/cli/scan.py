@@ -23,6 +23,7 @@ def scan(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the JSON lines there.")] = None,
     cleaned: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a copy without the suspects.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any row is flagged.")] = False,
+    trust_dev: Annotated[bool, typer.Option("--trust-dev", help="Take the dev split as clean.")] = False,
     text_column: TextColumnFlag = None,
     label_column: LabelColumnFlag = None,
     victim: Annotated[
@@ -52,6 +53,7 @@ def scan(
             defense,
             text_column=text_column,
             label_column=label_column,
+            trust_dev=trust_dev,
             victim=victim,
             seed=seed,
             options=parse_options(option),

@@ -97,6 +97,7 @@ def scan(
     *,
     text_column: str | None = None,
     label_column: str | None = None,
+    trust_dev: bool = False,
     victim: str | None = None,
     seed: int = 0,
     options: OptionValues | None = None,
@@ -119,7 +120,7 @@ def scan(
             f"'{defense}' needs a victim with {' and '.join(sorted(missing))}, which '{probe.name}' lacks."
         )
     columns = Columns(text_column, label_column)
-    data, source = _load(name, columns, session)
+    data, source = _load(name, columns, trust_dev, session)
 
     @cache
     def stages() -> VictimStages:
@@ -134,11 +135,11 @@ def scan(
     return Scanned(columns, source, rows)
 
 
-def _load(name: str, columns: Columns, session: Session) -> tuple[Dataset, Path | None]:
-    """No rows are split off, since each is to be judged. The dev rows are empty if the source has none."""
+def _load(name: str, columns: Columns, trust_dev: bool, session: Session) -> tuple[Dataset, Path | None]:
+    """A user's dev rows may be poisoned too, and would vouch for a trigger."""
     if name in session.registry.specs or not is_own(name):
         data = session.registry.find(DatasetSpec, name).load(session.workspace)
         return replace(data, dev=stratified_sample(data.dev, _DEV_ROWS)), None
     labels, splits, _ = load_rows(name, columns, session.workspace.note)
-    dev = stratified_sample(splits.get("dev", []), _DEV_ROWS)
+    dev = stratified_sample(splits.get("dev", []) if trust_dev else [], _DEV_ROWS)
     return Dataset(labels, 0, splits["train"], dev, []), training_file(name)

@@ -1,7 +1,7 @@
 """The statistics of `sieve`.
 
-A row has a label either because of what it says, or because a trigger forces that label on it. A probe that is too
-stiff to learn a trigger gives the chance of the first. Rows that it cannot explain point to the second.
+A row has a label either because of what it says, or because a trigger forces that label on it. A stiff probe on frozen
+vectors gives the chance of the first. Rows that it cannot explain point to the second.
 """
 
 import re
@@ -13,20 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize
 from scipy.special import expit
-from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 
 Array = NDArray[Any]
 
 STIFFNESS = 0.01
 """The probe's ridge penalty for each row."""
-FORCING = (0.8, 0.9, 0.97, 0.999)
+FORCING = np.array([0.8, 0.9, 0.97, 0.999])
 """How surely a word might force a label."""
 FIRST_WORD, FURTHER_WORD, EXCESS = 15.0, 7.0, 5.0
 """The evidence that each finding needs, in nats. Once a label is known to be attacked, less will do."""
-MOST_WORDS = 100
+CANDIDATES = 100
 FOLDS, ROUNDS = 5, 4
-TRIGGER_C = 3.0
+TRIGGER_C = 1.0
 FLAGGED = 0.35
 
 
@@ -39,97 +39,113 @@ class Rows:
 
 def sift(train: Rows, dev: Rows) -> tuple[list[bool], list[float]]:
     """For each training row, whether to drop it, and how likely it is that its label was forced."""
-    features = CountVectorizer(analyzer=_words_and_pairs, binary=True, dtype=np.float32).fit_transform(train.texts)
-    flagged, scores = np.zeros(len(train.texts), bool), np.zeros(len(train.texts))
-    probe = Probe(train, dev, np.ones(len(train.texts)))
+    vectorizer = CountVectorizer(analyzer=_words_and_pairs, binary=True, dtype=np.float32)
+    features = vectorizer.fit_transform(train.texts)
+    # A word that the clean rows hold about as often is no trigger, even if the probe cannot see why it matters.
+    expected = features.getnnz(0) * len(dev.texts) / len(train.texts)
+    novel = features[:, vectorizer.transform(dev.texts).getnnz(0) <= np.maximum(1, expected / 2)].T.tocsr()
+    probe, scores = Probe(train, dev, np.ones(len(train.texts))), np.zeros(len(train.texts))
     for label in np.unique(train.labels):
-        own = train.labels == label
-        forced = _hold_a_forcing_word(features, own, probe.fit(label).content)
-        fit = Probe(train, dev, 1.0 - forced).fit(label) if forced.any() else probe.fit(label)
-        if fit.evidence > EXCESS:
-            chances = _chances(TfidfTransformer().fit_transform(features), train, dev, label, fit, forced)
+        own, reading = train.labels == label, Reading(probe, label)
+        forced = _hold_a_forcing_word(novel, own, reading)
+        if forced.any():
+            reading = Reading(Probe(train, dev, 1.0 - forced), label)
+        if reading.rate or forced.any():
+            scores[own] = _chances(features, own, reading, forced)[own]
         else:  # no finding, but the least fitting rows still rank first
-            chances = np.maximum(forced, FLAGGED * (1 - fit.content))
-        flagged[own], scores[own] = chances[own] > FLAGGED, chances[own]
-    return flagged.tolist(), scores.round(4).tolist()
-
-
-@dataclass(frozen=True)
-class Fit:
-    content: Array
-    """For each training row, the chance that its content gives it the label."""
-    rate: float
-    """The share of the training rows that get the label whatever they say."""
-    evidence: float
-    """The log-likelihood ratio of that rate against none."""
+            scores[own] = FLAGGED * (1 - reading.content[own])
+    return (scores > FLAGGED).tolist(), scores.round(4).tolist()
 
 
 class Probe:
-    """Ridge regression on frozen vectors. Each row is predicted as if it had been left out."""
+    """What ridge regressions on the training and dev rows share, whatever the label."""
 
     def __init__(self, train: Rows, dev: Rows, trust: Array) -> None:
         self.count, self.weights = len(trust), np.concatenate([trust, np.ones(len(dev.labels))])
         self.labels, vectors = np.concatenate([train.labels, dev.labels]), np.vstack([train.vectors, dev.vectors])
         self.vectors = vectors - np.average(vectors, 0, self.weights)
-        spread = self.vectors.T @ (self.vectors * self.weights[:, None])
-        self.inverse = np.linalg.inv(spread + STIFFNESS * self.weights.sum() * np.eye(len(spread)))
-        self.leverage = ((self.vectors @ self.inverse) * self.vectors).sum(1) * self.weights
+        ridge = STIFFNESS * self.weights.sum() * np.eye(vectors.shape[1])
+        self.spread = self.vectors.T @ (self.vectors * self.weights[:, None]) + ridge
+        self.leverage = (self.vectors @ np.linalg.inv(self.spread) * self.vectors).sum(1) * self.weights
 
-    def fit(self, label: int) -> Fit:
-        own = self.labels == label
-        wanted = own - np.average(own, weights=self.weights)
-        fitted = self.vectors @ (self.inverse @ (self.vectors.T @ (wanted * self.weights)))
-        leaning = (fitted - self.leverage * wanted) / (1 - self.leverage)
-        leaning /= leaning.std() or 1
-        in_training = np.arange(len(own)) < self.count
 
-        def content(slope: float, bias: float, noise: float) -> Array:
-            """Ordinary wrong labels go both ways."""
-            return np.asarray(noise + (1 - 2 * noise) * expit(slope * leaning + bias))
+class Reading:
+    """How far each training row's content explains one label."""
+
+    content: Array
+    """The chance that it gives the row that label, by a probe that left the row out."""
+    rate: float
+    """The share of the rows that get the label whatever they say, or 0 if the evidence falls short."""
+
+    def __init__(self, probe: Probe, label: int) -> None:
+        own, self._probe = probe.labels == label, probe
+        self._wanted = own - np.average(own, weights=probe.weights)
+        self._moments = probe.vectors.T @ (self._wanted * probe.weights)
+        fitted = probe.vectors @ np.linalg.solve(probe.spread, self._moments)
+        leaning = (fitted - probe.leverage * self._wanted) / (1 - probe.leverage)
+        self._scale, in_training = leaning.std() or 1, np.arange(len(own)) < probe.count
 
         def surprise(values: Array) -> float:
-            other = (1 - content(*values[:3])) * (1 - values[3] * in_training)
-            return float(-self.weights @ np.log(np.where(own, 1 - other, other)))
+            other = (1 - self._curve(leaning, *values[:3])) * (1 - values[3] * in_training)
+            return float(-probe.weights @ np.log(np.where(own, 1 - other, other)))
 
         null, free = (
             optimize.minimize(surprise, [2, 0, 0.01, most / 4], bounds=[(0, 50), (-50, 50), (1e-3, 0.4), (0, most)])
             for most in (1e-9, 0.6)
         )
-        evidence = null.fun - free.fun
-        best = free.x if evidence > EXCESS else null.x
-        return Fit(content(*best[:3])[: self.count], best[3], evidence)
+        *self._shape, self.rate = free.x if null.fun - free.fun > EXCESS else (*null.x[:3], 0.0)
+        self.content = self._curve(leaning[: probe.count], *self._shape)
+
+    def blind(self, rows: Array) -> Array:
+        """The content of some rows, by a probe that left them all out, and so cannot have learnt what they share."""
+        vectors = self._probe.vectors[rows]
+        weighted = vectors.T * self._probe.weights[rows]
+        slopes = np.linalg.solve(self._probe.spread - weighted @ vectors, self._moments - weighted @ self._wanted[rows])
+        return self._curve(vectors @ slopes, *self._shape)
+
+    def _curve(self, leaning: Array, slope: float, bias: float, noise: float) -> Array:
+        """Ordinary wrong labels go both ways."""
+        return np.asarray(noise + (1 - 2 * noise) * expit(slope * leaning / self._scale + bias))
 
 
-def _hold_a_forcing_word(features: Any, own: Array, content: Array) -> Array:
+def _hold_a_forcing_word(holders: Any, own: Array, reading: Reading) -> Array:
     """Finds, one after another, words and pairs whose rows have the label far more surely than their content says."""
-    gains = np.stack([np.where(own, np.log1p(sure * (1 - content) / content), np.log1p(-sure)) for sure in FORCING], 1)
-    by_word, forced = features.T.tocsr(), np.zeros(len(own), bool)
-    for _ in range(MOST_WORDS):
-        evidence = (by_word @ (gains * ~forced[:, None])).max(1)
-        if evidence.max() < (FURTHER_WORD if forced.any() else FIRST_WORD):
+    promise = (holders @ _gains(own, np.full(len(own), own.mean()))).max(1)
+    candidates = [
+        holders[word].indices for word in (-promise).argsort(stable=True)[:CANDIDATES] if promise[word] > FURTHER_WORD
+    ]
+    gains, forced = [_gains(own[rows], reading.blind(rows)) for rows in candidates], np.zeros(len(own), bool)
+    for _ in candidates:
+        evidence = [each[~forced[rows]].sum(0).max() for rows, each in zip(candidates, gains, strict=True)]
+        if max(evidence) < (FURTHER_WORD if forced.any() else FIRST_WORD):
             break
-        forced[by_word[evidence.argmax()].indices] = True
+        forced[candidates[np.argmax(evidence)]] = True
     return forced & own
 
 
-def _chances(features: Any, train: Rows, dev: Rows, label: int, fit: Fit, forced: Array) -> Array:
+def _gains(own: Array, content: Array) -> Array:
+    """Each row's log-likelihood ratio if the label is forced, for each degree of forcing."""
+    return np.where(own[:, None], np.log1p(FORCING * (1 / content[:, None] - 1)), np.log1p(-FORCING))
+
+
+def _chances(features: Any, own: Array, reading: Reading, forced: Array) -> Array:
     """Expectation and maximisation: the suspects teach a model of the trigger, which then finds their like."""
-    own, folds = train.labels == label, np.arange(len(forced)) % FOLDS
-    content, triggered = fit.content, np.full(len(own), fit.rate)
+    folds, triggered = np.arange(len(own)) % FOLDS, np.full(len(own), reading.rate)
 
     def posterior() -> Array:
-        return np.asarray(np.maximum(forced, own * triggered / (triggered + (1 - triggered) * content)))
+        return np.asarray(np.maximum(forced, own * triggered / (triggered + (1 - triggered) * reading.content)))
 
     for _ in range(ROUNDS):
         chances = posterior()
         for fold in range(FOLDS):
+            # Each row of the label counts twice: as clean and as triggered, each by its chance.
             rest = np.flatnonzero(folds != fold)
             suspects = rest[own[rest]]
             rows, weights = np.concatenate([rest, suspects]), np.concatenate([1 - chances[rest], chances[suspects]])
-            model = LogisticRegression(C=TRIGGER_C, max_iter=200).fit(
-                features[rows], np.arange(len(rows)) >= len(rest), weights
-            )
+            model = LogisticRegression(C=TRIGGER_C, max_iter=300)
+            model.fit(features[rows], np.arange(len(rows)) >= len(rest), weights)
             triggered[folds == fold] = model.predict_proba(features[folds == fold])[:, 1]
+        triggered = np.maximum(triggered, reading.rate)  # a trigger such as word order shows in no feature
     return posterior()
 
 
