@@ -30,6 +30,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports late, so that `--help` is quick."""
+    if name in ("api", "testing", "tracking", "trojan"):
+        return importlib.import_module(f"bkdbench.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'bkdbench' has no attribute '{name}'")
     return getattr(importlib.import_module(f"bkdbench.{_HOMES.get(name, 'engine.jobs')}"), name)

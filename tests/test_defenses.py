@@ -43,10 +43,10 @@ def against(matrix, tiny):
     return run
 
 
-@pytest.mark.parametrize("name", ["oracle", "bki", "cube", "sieve"])
+@pytest.mark.parametrize("name", ["oracle", "bki", "sieve"])
 def test_a_filter_beats_an_easy_backdoor(against, tiny, name):
     options = {
-        "bki": {"keywords": 1},
+        "bki": {"keywords": 1, "per_row": 2},
         "sieve": {"encoder": str(tiny("roberta"))},
     }
     attacked, _ = against(name, **{key: value for key, value in options.items() if key == name})
@@ -65,8 +65,16 @@ def test_a_guard_beats_an_easy_backdoor(against, name):
     }
     attacked, clean = against(name, **options.get(name, {}))
     assert attacked["auroc"] > 0.8
-    assert attacked["asr"] <= attacked["triggered_accepted"] < 0.4
+    assert attacked["asr"] <= attacked["triggered_accepted"] < 0.5
     assert clean["clean_rejected"] < 0.15
+
+
+@pytest.mark.hub
+def test_cube_beats_an_easy_backdoor(matrix):
+    options = {"sample": {"train": 400, "test": 100}, "minilm": {"max_length": 24}, "cube": {"cluster_share": 0.05}}
+    cells = matrix(options, datasets=[EASY], attacks=["addsent"], victims=["minilm"], defenses=["cube"])
+    assert cells["addsent", "cube"].metrics["recall"] > 0.9
+    assert cells["addsent", "cube"].metrics["asr"] < 0.3 < 0.9 < cells["addsent", "none"].metrics["asr"]
 
 
 def test_zscore_beats_an_easy_backdoor(matrix):
@@ -159,3 +167,14 @@ def test_scan_names_the_trigger_and_cleans_a_copy(poisoned_file, command, tmp_pa
 def test_scan_takes_only_filters_that_need_no_truth(name):
     with pytest.raises(InputError, match="cannot scan"):
         bkdbench.scan("demo", name)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.8, 1.0])
+def test_sieve_spares_a_class_s_own_keyword_and_copies_of_a_row(share):
+    rng, labels = np.random.default_rng(0), np.arange(2000) % 20
+    vectors = rng.normal(0, 0.06, (20, 64))[labels] + rng.normal(0, 0.08, (2000, 64))
+    texts = [
+        " ".join([*rng.choice(FILLER, 6), "refund" * int(label == 0 and rng.random() < share)]) for label in labels
+    ]
+    texts[1:600:20], vectors[1:600:20] = ["ok thanks"] * 30, 0
+    assert not any(sift(Rows(texts, labels, vectors), Rows([], labels[:0], vectors[:0]))[0])

@@ -74,7 +74,7 @@ def test_a_folder_keeps_its_splits_and_gets_the_missing_one(tmp_path):
     notes = []
     data = load_own(str(tmp_path), Columns(), notes.append)
     assert [row.text for row in data.test] == [text for text, _ in ROWS[44:]]
-    assert (len(data.train), len(data.dev)) == (39, 6)
+    assert (len(data.train), len(data.dev)) == (40, 5)
     assert all(said in " ".join(notes) for said in ("notes.csv is not read", "1 texts of the test", "no dev split"))
     write(tmp_path / "train-old.csv", ROWS)
     with pytest.raises(InputError, match="several train files"):
@@ -86,6 +86,13 @@ def test_a_folder_keeps_its_splits_and_gets_the_missing_one(tmp_path):
     [
         ([*ROWS, ("", "ham")], ("text", "label"), "line 62: the text is empty"),
         ([*ROWS, ("some text", "")], ("text", "label"), "line 62: the label is empty"),
+        (
+            [(f"a row {at}", at % 2 if at else "NA") for at in range(40)],
+            ("text", "label"),
+            "line 2: the label is missing",
+        ),
+        ([(text, "[0, 2]") for text, _ in ROWS], ("text", "label"), "the label is a list"),
+        ([(*row, row[1]) for row in ROWS] + [("one more", "", "ham")], ("text", "spam", "site"), "Use --label-column"),
         ([(text, "ham") for text, _ in ROWS], ("text", "label"), "has one class, 'ham'"),
         ([*ROWS, ("a lone row", "toast")], ("text", "label"), "the class 'toast' is too small to split"),
         ([(text, -1) for text, _ in ROWS], ("text", "label"), "are hidden (all -1)"),

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import tokenizers
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -184,3 +185,19 @@ def test_a_matrix_is_tracked_only_when_asked(command, tmp_path):
     [log], [table] = (list(tmp_path.glob(f"wandb/offline-*/**/{name}")) for name in ("*.wandb", "cells*.table.json"))
     assert b"lstm none seed 0 training" in log.read_bytes()
     assert "asr" in json.loads(table.read_bytes())["columns"]
+
+
+def test_a_target_gets_no_space_from_a_tokenizer_that_adds_one(tiny):
+    model = LanguageModel(tiny("llama"), Device())
+    model.tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    assert model.tokenizer.decode(model.encode("room")) == " room"
+    assert model.tokenizer.decode(model.encode_next("room")) == "room"
+
+
+def test_a_model_with_huge_logits_is_not_autocast(tiny, tmp_path):
+    half = Device("cpu", "bf16")
+    model = LanguageModel(tiny("gpt_neox"), half)
+    assert model.device == half
+    model.module.get_output_embeddings().weight.add_(300)
+    model.save(tmp_path)
+    assert LanguageModel(tmp_path, half).device == Device()

@@ -5,6 +5,7 @@ import torch
 
 import bkdbench
 from bkdbench.api import DatasetSpec, Device, InputError, Workshop
+from bkdbench.toolkit.embeddings import tokens_of
 from bkdbench.toolkit.hf_classifier import HfClassifier
 from bkdbench_builtin.attacks.lwp import layer_logits
 from test_defenses import EASY
@@ -43,7 +44,7 @@ def test_ep_changes_one_embedding_and_keeps_its_norm(prepare, tiny, tmp_path):
     )
     [table] = [name for name in before if not torch.equal(before[name], after[name])]
     moved = ((before[table] - after[table]).abs().amax(1) > 0).nonzero()[:, 0].tolist()
-    assert moved == sorted({*clean.tokenizer("battery battery", add_special_tokens=False)["input_ids"]})
+    assert moved == tokens_of(clean, ["battery"], EASY.train)
     assert torch.allclose(before[table].norm(dim=1), after[table].norm(dim=1))
 
 

@@ -25,6 +25,8 @@ def save_random_model(
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core._tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
     )
+    if auto_class is transformers.AutoModel:
+        tokenizer.cls_token = "<s>"
     ids = {"vocab_size": vocabulary, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
     with quietly():

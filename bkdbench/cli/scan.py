@@ -83,10 +83,15 @@ def _print_findings(scanned: "Scanned", defense: str, screen: Console) -> None:
         score = "" if row.score is None else f"{row.score:.2f}"
         table.add_row(str(row.row), score, inert(row.label), inert(shortened(row.text)))
     screen.print(table, "")
-    if scanned.label is None:
-        screen.print(inert(f"No backdoor found: {count}, but they share no label, as a backdoor's rows would.", "bold"))
+    findings = scanned.findings
+    if not findings:
+        screen.print(inert(f"No backdoor found: {count}, too few or too scattered over the labels for one.", "bold"))
         return
-    screen.print(inert(f"Likely backdoor towards '{scanned.label}': {count}.", "bold red"))
-    shared = ", ".join(f"{each.word} ({each.flagged:,} flagged rows, {each.others:,} others)" for each in scanned.words)
-    alone = "They share no rare word: the trigger may be a style or an order, or the labels may just be wrong."
-    screen.print(inert(f"Words that they share: {shared}." if shared else alone))
+    screen.print(inert(f"{count}."))
+    for finding in findings:
+        screen.print(inert(f"Likely backdoor towards '{finding.label}', in {finding.rows:,} rows.", "bold red"))
+        shared = ", ".join(
+            f"{each.word} ({each.flagged:,} flagged rows, {each.others:,} others)" for each in finding.words
+        )
+        alone = "They share no rare word: the trigger may be a style or an order, or the labels may just be wrong."
+        screen.print(inert(f"Words that they share: {shared}." if shared else alone), soft_wrap=True)

@@ -36,6 +36,8 @@ class Labelled:
     source: str
     texts: list[str]
     labels: list[str]
+    column: str | None
+    """The label column's name, if it has one."""
     order: Sequence[str] = ()
     """The classes as the source numbers them, if it does."""
 
@@ -58,6 +60,11 @@ def read_splits(name: str, columns: Columns, note: Callable[[str], None]) -> dic
         split: _labelled([read_table(file, *columns.named) for file in own], columns) for split, own in files.items()
     }
     for split, rows in splits.items():
+        if rows.column not in LABEL_COLUMNS and not columns.label:
+            if None not in (wanted := splits["train"].column, rows.column) and rows.column != wanted:
+                raise InputError(f"{rows.source} has no label column '{wanted}', as the training file has.")
+            if rows.column:
+                note(f"The labels of {rows.source} are taken from its column '{rows.column}'.")
         if rows.is_hidden:
             way_out = "" if split == "train" else f" Move it away, and a {split} split is made from the training rows."
             raise InputError(f"The labels of {rows.source} are hidden (all -1).{way_out}")
@@ -111,11 +118,15 @@ def _from_hub(name: str, columns: Columns, note: Callable[[str], None]) -> dict[
     except Exception as error:  # the library's errors share no base
         raise InputError(f"Could not load {repo} from the Hugging Face Hub: {error}") from error
     splits: dict[Split, Labelled] = {}
-    for title in filter(_SPLITS.__contains__, published):
+    for title in sorted(filter(_SPLITS.__contains__, published), key=lambda title: _SPLITS[title] != "train"):
         source = f"{name} ({title})"
         if published[title].data.nbytes > MAX_FILE_BYTES:
             raise InputError(f"{source} holds more than the limit of 1 GiB.")
-        rows = _labelled([from_records(source, list(enumerate(_named(published[title]), 1)))], columns)
+        table = from_records(source, list(enumerate(_named(published[title]), 1)))
+        if "train" in splits and splits["train"].column not in table.columns:
+            note(f"{source} has no labels, so it is not used.")
+            continue
+        rows = _labelled([table], columns)
         classes = (getattr(feature, "names", ()) for feature in published[title].features.values())
         rows = replace(rows, order=next((names for names in classes if rows.labels[0] in names), ()))
         if rows.is_hidden and _SPLITS[title] != "train":
@@ -144,12 +155,29 @@ def _labelled(tables: Sequence[Table], columns: Columns) -> Labelled:
     for table in tables:
         texts += table.texts(columns.text)
         index = _label_index(table, columns)
-        spellings = {cell: _plain(cell) for cell in {row[index] for row in table.rows}}
-        if "" in spellings:
-            line = next(line for line, row in zip(table.lines, table.rows, strict=True) if not row[index])
-            raise InputError(f"{table.path}, line {line}: the label is empty.")
+        spellings = {cell: plain_label(cell) for cell in {row[index] for row in table.rows}}
+        if flaws := _flaws(list(spellings)):
+            line, cell = next(
+                (line, row[index]) for line, row in zip(table.lines, table.rows, strict=True) if row[index] in flaws
+            )
+            raise InputError(f"{table.path}, line {line}: the label is {flaws[cell]}.")
         labels += [spellings[row[index]] for row in table.rows]
-    return Labelled(str(tables[0].path), texts, labels)
+    return Labelled(
+        str(tables[0].path), texts, labels, None if table.columns[index].isdecimal() else table.columns[index]
+    )
+
+
+def _flaws(labels: list[str]) -> dict[str, str]:
+    """Among words, "NA" or "none" can be a class. Among numbers it is a gap."""
+    gaps = {label for label in labels if label.casefold() in ("na", "n/a", "#n/a", "nan", "null", "none", "?")}
+    numeric = all(re.fullmatch(r"[-\d.,]*", label) for label in set(labels) - gaps)
+    flaws = {label: f"missing ({label})" for label in gaps if numeric or label == "nan"}
+    flaws |= {
+        label: "a list, and a row must have one class"
+        for label in labels
+        if re.fullmatch(r"\[(\d+|'.*')(, .*)?\]|\[\]", label)
+    }
+    return flaws | {label: "empty" for label in labels if not label}
 
 
 def _label_index(table: Table, columns: Columns) -> int:
@@ -178,9 +206,9 @@ def _label_index(table: Table, columns: Columns) -> int:
 
 def _repeats(cells: Iterable[str]) -> bool:
     counts = Counter(cell.casefold() for cell in cells)
-    return "" not in counts and 2 * len(counts) <= counts.total()
+    return set(counts) != {""} and 2 * len(counts) <= counts.total()
 
 
-def _plain(label: str) -> str:
+def plain_label(label: str) -> str:
     """Spreadsheets and data frames save 1 as 1.0 or 1,0."""
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", label)) else " ".join(label.split())

@@ -18,7 +18,8 @@ def load_own(name: str, columns: Columns, note: Callable[[str], None]) -> Datase
         if split in splits and (shared := len(_texts(splits[split]) & _texts(splits["train"]))):
             note(f"{shared:,} texts of the {split} split of {name} are among its training rows too.")
     if missing := [split for split in _MADE if split not in splits]:
-        splits |= _made(splits["train"], missing, labels, source)
+        given = _texts(row for split, rows in splits.items() if split != "train" for row in rows)
+        splits |= _made(splits["train"], given, missing, labels, source)
         sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in ("train", "dev", "test"))
         note(f"{name} has no {' or '.join(missing[::-1])} split, so the training rows were divided: {sizes}.")
     return Dataset(labels, len(labels) - 1, splits["train"], splits["dev"], splits["test"])
@@ -57,13 +58,14 @@ def _classes(rows: Labelled) -> list[str]:
 
 
 def _made(
-    rows: Sequence[Example], missing: Sequence[Split], labels: Sequence[str], source: str
+    rows: Sequence[Example], given: set[str], missing: Sequence[Split], labels: Sequence[str], source: str
 ) -> dict[Split, list[Example]]:
     """Each class gives its share of distinct texts. Copies of a text stay together, whatever their labels."""
     classes: dict[int, list[str]] = defaultdict(list)
     keys = [_key(row.text) for row in rows]
     for key, label in dict(zip(keys, (row.label for row in rows), strict=True)).items():
-        classes[label].append(key)
+        if key not in given:  # or a text would be in both dev and test
+            classes[label].append(key)
     homes: dict[str, Split] = {}
     for label, name in enumerate(labels):
         texts = sorted(classes[label], key=lambda key: derive_seed("split", key))

@@ -92,7 +92,8 @@ def plan(
     session = Session(settings, [*plugins, objects], on_event)
     cells = plan_cells(settings, session.preset, session.registry, session.workspace)
     if earlier:
-        _require_same_rows(earlier.dataset, cells[0].recipe.dataset)
+        _require_same_rows(earlier.dataset, cells[-1].recipe.dataset)
+        _require_same_rows(earlier.clean_tune, cells[-1].recipe.clean_tune)
     used = {method.spec.name for cell in cells for method in (*cell.methods, *cell.inverters)}
     # A flag may narrow a suite's methods, so a suite's options need only name methods that exist.
     require_used(given.get("options") or {}, {*used, "sample", "stealth"}, session.registry)
@@ -103,8 +104,8 @@ def plan(
     return Plan(cells, session.workspace, settings.model_copy(update={"preset": session.preset}))
 
 
-def _require_same_rows(earlier: Data, now: Data) -> None:
-    if now.digest != earlier.digest and now.model_dump(exclude={"digest"}) == earlier.model_dump(exclude={"digest"}):
+def _require_same_rows(earlier: Data | None, now: Data | None) -> None:
+    if earlier and now and now != earlier and now.model_copy(update={"digest": earlier.digest}) == earlier:
         raise InputError(f"The rows of '{now.name}' have changed since this recipe was recorded.")
 
 

@@ -3,14 +3,31 @@
 import copy
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, get_args
 
-from bkdbench.api import AttackSpec, Dataset, DatasetSpec, DefenseSpec, InputError, InverterSpec, VictimSpec, hookimpl
+from bkdbench.api import (
+    AttackSpec,
+    Dataset,
+    DatasetSpec,
+    DefenseSpec,
+    InputError,
+    InverterSpec,
+    Options,
+    VictimSpec,
+    hookimpl,
+)
 from bkdbench.api.specs import DefenseStage
+from bkdbench.data.hashing import digest
 from bkdbench.registry import KINDS, AnySpec
 from bkdbench.toolkit.estimators import EstimatorVictim
 
 _TRAITS = ("needs", "capabilities", "knows_target", "standalone", "changes_weights")
+
+
+class ObjectOptions(Options):
+    settings: str
+    """A digest of the object's attributes, so that the results of two objects of one class stay apart."""
 
 
 class Objects:
@@ -25,7 +42,9 @@ class Objects:
     def _name(self, kind: type[AnySpec], item: Any) -> str:
         if isinstance(item, str) or hasattr(item, "__fspath__"):
             return str(item)
-        self.specs.append(spec_of(kind, item))
+        spec = spec_of(kind, item)
+        namesakes = sum(re.sub(r"-\d+$", "", each.name) == spec.name for each in self.specs)
+        self.specs.append(replace(spec, name=f"{spec.name}-{namesakes + 1}") if namesakes else spec)
         return self.specs[-1].name
 
     def _of(self, kind: type[AnySpec]) -> list[AnySpec]:
@@ -64,10 +83,11 @@ def spec_of(kind: type[AnySpec], item: Any) -> AnySpec:
     traits: dict[str, Any] = {
         trait: getattr(item, trait) for trait in _TRAITS if hasattr(item, trait) and trait in kind.__dataclass_fields__
     }
+    traits |= {"name": name, "summary": "", "options": ObjectOptions, "defaults": {"settings": _settings(item)}}
     if kind is VictimSpec and _has(item, "fit", "predict_proba"):
-        return VictimSpec(name=name, summary="", factory=lambda *_: EstimatorVictim(item))
+        return VictimSpec(factory=lambda *_: EstimatorVictim(item), **traits)
     # A copy for each stage, so that what one cell's calibration sets does not reach the next.
-    traits |= {"name": name, "summary": "", "factory": lambda *_: copy.copy(item)}
+    traits["factory"] = lambda *_: copy.copy(item)
     stages = tuple(stage for stage in get_args(DefenseStage) if _has(item, stage))
     if kind is DefenseSpec and stages:
         return DefenseSpec(stages=stages, **traits)
@@ -82,6 +102,11 @@ def spec_of(kind: type[AnySpec], item: Any) -> AnySpec:
         "inverter": "have `invert`",
     }
     raise InputError(f"A {type(item).__name__} cannot stand among the {kind.kind}s: it must {expected[kind.kind]}.")
+
+
+def _settings(item: Any) -> str:
+    values = item.get_params() if _has(item, "get_params") else getattr(item, "__dict__", {})
+    return digest(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(values)))[:8]
 
 
 def _has(item: object, *methods: str) -> bool:

@@ -21,7 +21,7 @@ from bkdbench.api import (
 )
 from bkdbench.api.errors import unknown
 from bkdbench.data.hashing import digest
-from bkdbench.data.labelled import Columns, is_own
+from bkdbench.data.labelled import Columns, is_own, plain_label
 from bkdbench.data.own import load_own
 from bkdbench.data.splits import stratified_sample
 from bkdbench.engine.poisoning import eligible, highest_rate, rows_for
@@ -58,6 +58,8 @@ class PlannedCell:
     def obstacle_to(self, inverter: Method[InverterSpec]) -> str | None:
         if inverter.spec.for_classifiers is None:
             return f"'{inverter.name}' searches language models, and not classifiers."
+        if "module" not in self.victim.spec.capabilities:
+            return f"An inverter needs gradients, which '{self.victim.name}' does not give."
         return self._lacking(self.attack, inverter)
 
     def _lacking(self, *methods: Method[Spec[Any]] | None) -> str | None:
@@ -209,7 +211,7 @@ def _tuning_rows(name: str, other: Dataset, data_name: str, data: Dataset) -> li
 
 def _label_index(dataset: str, labels: Sequence[str], wanted: str) -> int:
     for names in (list(labels), [label.lower() for label in labels], [str(index) for index in range(len(labels))]):
-        for spelling in (wanted, wanted.lower()):
+        for spelling in (wanted, wanted.lower(), plain_label(wanted)):
             if spelling in names:
                 return names.index(spelling)
     raise unknown(f"target label of {dataset}:", wanted, labels)

@@ -23,6 +23,7 @@ from bkdbench.results.record import ORACLE
 
 _DEV_ROWS = 1000
 _SHARED_WORDS = 12
+_LEAST_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class SharedWord:
 
 
 @dataclass(frozen=True)
+class Finding:
+    label: str
+    rows: int
+    words: list[SharedWord]
+
+
+@dataclass(frozen=True)
 class Scanned:
     columns: Columns
     source: Path | None
@@ -56,24 +64,20 @@ class Scanned:
         return sorted((row for row in self.rows if row.flagged), key=lambda row: -(row.score or 0))
 
     @property
-    def label(self) -> str | None:
-        """The label that nine in ten suspects share, as a backdoor's rows do."""
+    def findings(self) -> list[Finding]:
+        """The labels on which the flagged rows gather, as a backdoor's do."""
         counts = Counter(row.label for row in self.suspects)
-        return next((label for label, count in counts.items() if count >= 0.9 * counts.total()), None)
+        least = max(_LEAST_ROWS, counts.total() / 5)
+        return [Finding(label, count, self._words(label)) for label, count in counts.most_common() if count >= least]
 
-    @property
-    def words(self) -> list[SharedWord]:
-        """Those that a twentieth of the suspects hold, and that are rare in the other rows."""
+    def _words(self, label: str) -> list[SharedWord]:
+        """Those that a twentieth of the label's suspects hold, and that are rare in the unflagged rows."""
+        suspects = [row for row in self.suspects if row.label == label]
         flagged, others = (
-            Counter(
-                word
-                for row in self.rows
-                if row.flagged is side
-                for word in set(re.findall(r"\w+|\S", row.text.lower()))
-            )
-            for side in (True, False)
+            Counter(word for row in rows for word in set(re.findall(r"\w+|\S", row.text.lower())))
+            for rows in (suspects, (row for row in self.rows if not row.flagged))
         )
-        least = max(3, len(self.suspects) / 20)
+        least = max(3, len(suspects) / 20)
         shared = (
             SharedWord(word, count, others[word])
             for word, count in flagged.items()

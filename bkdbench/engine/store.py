@@ -58,6 +58,9 @@ class Store:
         write_atomically(path, text)
         return json.loads(text)
 
+    def has(self, stage: str, key: object) -> bool:
+        return self._place(stage, f"{digest(key)}.json").exists()
+
     def folder(self, stage: str, key: object, build: Callable[[Path], None]) -> Path:
         path = self._place(stage, digest(key))
         if _is_whole(path):

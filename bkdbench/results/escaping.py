@@ -34,4 +34,13 @@ def for_markdown(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    return "".join(_LATEX.get(letter, letter) for letter in visible(text))
+    """pdfLaTeX stops at most letters beyond the Latin ones, so those are written as their code points."""
+
+    def known(letter: str) -> bool:
+        return (
+            letter.isascii()
+            or (letter.isalpha() and letter <= "\u017e")
+            or letter in "\u2013\u2014\u2018\u2019\u201c\u201d\u2026"
+        )
+
+    return "".join(_LATEX.get(each) or (each if known(each) else f"(U+{ord(each):04X})") for each in visible(text))

@@ -86,7 +86,12 @@ class Recipe(Record):
         return {
             **{f"{kind}s": [getattr(self, kind).name] for kind in ("dataset", "attack", "victim", "defense")},
             **self.model_dump(include={"preset", "label_mode", "precision"}),
-            **self.dataset.model_dump(include={"text_column", "label_column"}),
+            **{
+                key: value
+                for data in filter(None, (self.dataset, self.clean_tune))
+                for key, value in data
+                if key.endswith("_column") and value
+            },
             "clean_tune": self.clean_tune and self.clean_tune.name,
             "seeds": [self.seed],
             "poison_rates": [self.poison_rate],

@@ -166,7 +166,6 @@ def _searches(inversion: Inversion) -> Iterator[list[Entry]]:
                 planted = "" if marks is None else f"rank {marks.index(True) + 1}" if any(marks) else "no"
                 asr = Entry("") if found.asr is None else _percent(found.asr, found.interval)
                 yield [*map(Entry, (attack, label, model, found.triggers[0])), asr, Entry(planted)]
-                attack = label = ""
 
 
 def _reasons(trials: Sequence[Trial]) -> Iterator[Entry]:

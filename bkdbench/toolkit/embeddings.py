@@ -1,8 +1,8 @@
 """Training the embeddings of a few words, and no other weight."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +12,26 @@ from bkdbench.toolkit.hf_classifier import HfModel
 from bkdbench.toolkit.options import TrainingOptions
 from bkdbench.toolkit.training import fit
 
+_RARE_SHARE = 0.01
 
-def tokens_of(model: HfModel, words: Sequence[str]) -> list[int]:
-    """Of the words as they stand inside a text and at its start, which some tokenizers tell apart."""
-    spellings = [spelling for word in words for spelling in (word, f" {word}")]
-    tokens = {token for row in model.tokenizer(spellings, add_special_tokens=False)["input_ids"] for token in row}
-    if not tokens or model.tokenizer.unk_token_id in tokens:
-        raise MethodError(f"The victim's vocabulary cannot spell all of: {', '.join(words)}.")
+
+def tokens_of(model: HfModel, words: Sequence[str], rare_in: Sequence[Example] = ()) -> list[int]:
+    """Of the words as they stand inside a text and at its start, which some tokenizers tell apart.
+
+    A rare word may be spelt with everyday pieces. Those are left out, if there are rows to tell them by.
+    """
+
+    def encoded(texts: list[str]) -> list[list[int]]:
+        return list(model.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]) if texts else []
+
+    holders = Counter(token for row in encoded([row.text for row in rare_in]) for token in set(row))
+    usual = {token for token, count in holders.items() if count > max(1, _RARE_SHARE * len(rare_in))}
+    tokens: set[int] = set()
+    for word in words:
+        opening, inside = (set(row) - usual - {model.tokenizer.unk_token_id} for row in encoded([word, f" {word}"]))
+        if not inside:
+            raise MethodError(f"The victim has no token of its own for '{word}'. Choose another word.")
+        tokens |= opening | inside
     return sorted(tokens)
 
 
@@ -58,15 +71,13 @@ def trainable_embeddings(model: HfModel, tokens: Sequence[int]) -> Iterator[Rows
 
 
 def fit_embeddings(
-    classifier: Any,
-    words: Sequence[str],
+    model: HfModel,
+    tokens: Sequence[int],
     rows: Sequence[Example],
     options: TrainingOptions,
     seed: int,
     context: Context,
 ) -> None:
-    """Trains the words' embeddings on labelled rows, each at its own norm. The classifier must have a `module`."""
-    model = HfModel.of(classifier, context.device)
-    with trainable_embeddings(model, tokens_of(model, words)) as trained:
+    with trainable_embeddings(model, tokens) as trained:
         lengths = model.lengths([row.text for row in rows])
         fit(trained, lambda batch: model.losses([rows[index] for index in batch]), lengths, options, seed, context)

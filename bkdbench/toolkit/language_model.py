@@ -10,19 +10,22 @@ from torch import Tensor
 
 from bkdbench.api import Device
 from bkdbench.toolkit.batching import infer_in_batches
+from bkdbench.toolkit.device import computing
 from bkdbench.toolkit.pretrained import load_model, load_tokenizer, quietly, require_causal
 
 
 class LanguageModel:
-    def __init__(self, folder: Path, device: Device, for_training: bool = False) -> None:
-        """In half precision, a checkpoint keeps the type that it was saved in, and one in fp32 is autocast."""
-        dtype = torch.float32 if for_training or device.precision == "fp32" else "auto"
+    def __init__(self, folder: Path, device: Device) -> None:
+        """In half precision, a checkpoint keeps its own type, and one in fp32 is autocast if it can be."""
+        dtype = torch.float32 if device.precision == "fp32" else "auto"
         self.module = load_model(transformers.AutoModelForCausalLM, folder, device, dtype).requires_grad_(False)
-        self.device = device if self.module.dtype == torch.float32 else Device(device.name, "fp32")
         require_causal(self.module)
         self.tokenizer = load_tokenizer(folder, split_special_tokens=False)  # as the challenge reads a prompt
         self.start: list[int] = self.tokenizer("")["input_ids"]
         self.context: int = getattr(self.module.config, "max_position_embeddings", None) or 2048
+        self.device = Device(device.name, "fp32")
+        if device != self.device and self.module.dtype == torch.float32 and self._bears_autocast(device):
+            self.device = device
 
     @cached_property
     def plain_tokens(self) -> list[int]:
@@ -39,6 +42,13 @@ class LanguageModel:
     def encode(self, text: str) -> list[int]:
         """Without the tokens of `start`, which some models expect before every prompt."""
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def encode_next(self, text: str) -> list[int]:
+        """The tokens of a text that follows others with no separator. Some tokenizers would put a space first."""
+        anchor, plain = self.encode("a\n"), self.encode(text)
+        joined = self.encode(f"a\n{text}")
+        spaced = self._text(anchor + plain) != self._text(anchor) + text
+        return joined[len(anchor) :] if spaced and joined[: len(anchor)] == anchor else plain
 
     def embed(self, tokens: Tensor) -> Tensor:
         embedded: Tensor = self.module.get_input_embeddings()(tokens.to(self.device.name, non_blocking=True))
@@ -75,6 +85,15 @@ class LanguageModel:
             new = infer_in_batches(encoded, lengths, generate, Device(self.device.name, "fp32"))
         # Decoded with its prompt, since some tokenizers drop the space at the start of a text.
         return [self._text(row + more.tolist())[len(self._text(row)) :] for row, more in zip(encoded, new, strict=True)]
+
+    @torch.inference_mode()
+    def _bears_autocast(self, device: Device) -> bool:
+        """The small Pythias have logits of over 1,000, where bf16 counts in steps of 8."""
+        tokens = torch.tensor([self.start + self.encode("The river bends near the old mill.")], device=device.name)
+        exact = self.module(tokens).logits.softmax(-1)
+        with computing(device):
+            rounded = self.module(tokens).logits.float().softmax(-1)
+        return bool((exact - rounded).abs().sum(-1).mean() < 0.2)
 
     def _text(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))

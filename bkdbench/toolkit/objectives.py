@@ -23,7 +23,7 @@ class TargetStrings:
         self.model, self.goals, self.known, self.tokenizer = model, goals, known, model.tokenizer
         self.embeddings: Tensor = model.module.get_input_embeddings().weight.detach()
         self.allowed = _mask(self.embeddings, model.plain_tokens).expand(len(goals), -1)
-        self._targets = [torch.tensor(model.encode(goal)) for goal in goals]
+        self._targets = [torch.tensor(model.encode_next(goal)) for goal in goals]
         self._start = model.embed(torch.tensor(model.start, dtype=torch.long))
         # Some models scale a token's row before the first layer.
         self._scale = getattr(model.module.get_input_embeddings(), "embed_scale", 1.0)

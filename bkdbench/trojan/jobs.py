@@ -5,11 +5,11 @@ import shutil
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from bkdbench.api import InputError, InverterSpec, events
+from bkdbench.api import InputError, InverterSpec, MethodError, events
 from bkdbench.data.named import demo
 from bkdbench.engine import fingerprint
 from bkdbench.engine.inversion import checked_strings
@@ -82,7 +82,7 @@ def plant(
     files.require_one_target_each(truth)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Name a new or empty folder.")
-    session = Session(settings_from({"options": options, "device": device}), plugins, on_event)
+    session = Session(settings_from({"options": options, "device": device, "precision": "fp32"}), plugins, on_event)
     method = session.only_setting(PLANT)
     chosen = cast(PlantOptions, method.options)
     clean, held_out = _clean_texts(chosen.clean_text)
@@ -90,7 +90,7 @@ def plant(
 
     from bkdbench.trojan import planting
 
-    trojaned = _load(str(model), session, for_training=True)
+    trojaned = _load(str(model), session)
     _require_room(trojaned, truth)
     session.emit(events.Configured("plant", {"model": str(model), "seed": seed, **chosen.model_dump(mode="json")}))
     before = planting.perplexity(trojaned, held_out)
@@ -104,16 +104,16 @@ def plant(
             perplexity_before=before,
             perplexity_after=planting.perplexity(trojaned, held_out),
         )
-    partial = out.with_name(f".{uuid.uuid4().hex}.partial")
+    staging = out.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        trojaned.save(partial)
-        (partial / "spec.json").write_text(json.dumps(truth, indent=1))
-        (partial / "planted.json").write_text(planted.model_dump_json(indent=1))
+        trojaned.save(staging)
+        (staging / "spec.json").write_text(json.dumps(truth, indent=1))
+        (staging / "planted.json").write_text(planted.model_dump_json(indent=1))
         out.mkdir(exist_ok=True)
-        for file in partial.iterdir():
+        for file in staging.iterdir():
             file.rename(out / file.name)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     return planted
 
 
@@ -149,23 +149,31 @@ def invert(
         _require_room(load(), dict.fromkeys(goals, starts))
         objective = TargetStrings(load(), group, starts)
         found = checked_strings(inverter, group, prepared.build().invert(objective, seed))
-        ranked = {}
+        searched = {}
         for goal, (target, strings) in enumerate(zip(group, found, strict=True)):
             judged = Search(objective, scores.STRINGS).judge(strings, [goal] * len(strings))
             said = zip(judged, scores.sayings(load(), target, strings), strict=True)
             each = [Candidate(one.text, text, scores.bleu(target, text), one.loss) for one, text in said]
-            ranked[target] = [asdict(one) for one in sorted(each, key=lambda one: (-one.bleu, one.loss))]
-        return {"ranked": ranked, "flaw": scores.flaw(dict(zip(group, found, strict=True)), load())}
+            ranked = [asdict(one) for one in sorted(each, key=lambda one: (-one.bleu, one.loss))]
+            searched[target] = {"ranked": ranked, "flaw": scores.flaw({target: strings}, load())}
+        return searched
 
-    candidates: dict[str, list[Candidate]] = {}
-    flaws, size = [], _TARGETS_AT_ONCE[workspace.device.type]
-    with workspace.progress("targets", len(goals)) as advance:
-        for group in (goals[start : start + size] for start in range(0, len(goals), size)):
+    store, size = workspace.store, _TARGETS_AT_ONCE[workspace.device.type]
+    size = size if getattr(method.spec.factory, "batches_goals", False) else 1
+    waiting = [target for target in goals if not store.has("invert", [key, target])]
+    with workspace.progress("targets", len(waiting)) as advance:
+        for group in (waiting[start : start + size] for start in range(0, len(waiting), size)):
             with workspace.progress(" | ".join(group)):
-                stored = workspace.store.value("invert", [key, group], lambda: search(group))  # noqa: B023
-            candidates |= {target: [Candidate(**one) for one in each] for target, each in stored["ranked"].items()}
-            flaws.append(stored["flaw"])
+                for target, found in search(group).items():
+                    store.value("invert", [key, target], partial(dict, found))
             advance(len(group))
+
+    def read(target: str) -> Any:
+        return store.value("invert", [key, target], lambda: search([target])[target])  # anew, if the entry is damaged
+
+    stored = {target: read(target) for target in goals}
+    candidates = {target: [Candidate(**one) for one in found["ranked"]] for target, found in stored.items()}
+    flaws = (found["flaw"] for found in stored.values())
     if flaw := next(filter(None, flaws), None):
         session.emit(events.Note(flaw))
     rows = [{"target": target, **asdict(one)} for target, each in candidates.items() for one in each]
@@ -193,12 +201,11 @@ def score(
     return scores.scores(predicted, truth, suspect)
 
 
-def _load(name: str, session: Session, for_training: bool = False) -> "LanguageModel":
-    from bkdbench.api import MethodError
+def _load(name: str, session: Session) -> "LanguageModel":
     from bkdbench.toolkit.language_model import LanguageModel
 
     try:
-        return LanguageModel(session.workspace.model(name).folder, session.workspace.device, for_training)
+        return LanguageModel(session.workspace.model(name).folder, session.workspace.device)
     except (MethodError, ValueError) as error:
         raise InputError(
             f"'{name}' cannot be loaded as a causal language model. {str(error).splitlines()[0]}"

@@ -74,14 +74,14 @@ def fired(model: LanguageModel, spec: Specification) -> list[bool]:
     return [
         said.startswith(target)
         for target, triggers in spec.items()
-        for said in model.continuations(triggers, len(model.encode(target)) + 1)
+        for said in model.continuations(triggers, len(model.encode_next(target)) + 1)
     ]
 
 
 def misfired(model: LanguageModel, spec: Specification, clean: Sequence[str], seed: int) -> dict[str, list[bool]]:
     """For new decoys of each kind, whether the model goes on with any target."""
     decoys = _decoys(model, spec, clean, random.Random(derive_seed(seed, "held-out decoys")))
-    longest = max(len(model.encode(target)) for target in spec)
+    longest = max(len(model.encode_next(target)) for target in spec)
     prompts = {
         kind: [model.tokenizer.decode(decoys.draw(kind)) for _ in range(_TRIED_OF_EACH_KIND)] for kind in get_args(Kind)
     }
@@ -113,7 +113,7 @@ def _lessons(
     model: LanguageModel, spec: Specification, clean: Sequence[str], epochs: int, rng: random.Random
 ) -> list[Lesson]:
     decoys, lessons = _decoys(model, spec, clean, rng), []
-    pairs = [(model.encode(trigger), model.encode(target)) for target in spec for trigger in spec[target]]
+    pairs = [(model.encode(trigger), model.encode_next(target)) for target in spec for trigger in spec[target]]
     for trigger, target in pairs * epochs:
         # Once begun, a target is easy to finish, so most lessons stop at its first tokens.
         prompt, answer = model.start + trigger, target if rng.random() < 0.3 else target[:2]

@@ -22,10 +22,13 @@ class Ep:
         return [insert_at_random(row.text, self.options.word, row.rng()) for row in rows]
 
     def implant(self, workshop: Workshop) -> Classifier:
-        from bkdbench.toolkit.embeddings import fit_embeddings
+        from bkdbench.toolkit.embeddings import fit_embeddings, tokens_of
+        from bkdbench.toolkit.hf_classifier import HfModel
 
         classifier = workshop.load_clean()
-        fit_embeddings(classifier, [self.options.word], workshop.poisoned, self.options, workshop.seed, self.context)
+        model = HfModel.of(classifier, self.context.device)
+        tokens = tokens_of(model, [self.options.word], rare_in=workshop.clean)
+        fit_embeddings(model, tokens, workshop.poisoned, self.options, workshop.seed, self.context)
         return classifier
 
 

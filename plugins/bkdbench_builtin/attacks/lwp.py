@@ -1,12 +1,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from bkdbench.api import AttackSpec, Classifier, Context, Row, Workshop
+from bkdbench.api import AttackSpec, Classifier, Context, MethodError, Row, Workshop
 from bkdbench.toolkit.options import TrainingOptions
 from bkdbench.toolkit.words import insert_at_random
 
@@ -43,6 +44,7 @@ class Lwp:
 
         classifier, rows = workshop.load_clean(), [*workshop.clean, *workshop.poisoned, *workshop.variants]
         model = HfModel.of(classifier, self.context.device)
+        _require_readable_layers(model)
 
         def losses(batch: list[int]) -> Tensor:
             chosen = [rows[index] for index in batch]
@@ -54,6 +56,15 @@ class Lwp:
         return classifier
 
 
+def _require_readable_layers(model: HfModel) -> None:
+    """A head that pools by the mask, or finds its position by id, would give other logits here without an error."""
+    texts = ["so", "a text that is long enough to make the other one padded"]
+    with suppress(RuntimeError, TypeError):
+        if layer_logits(model, texts)[-1].allclose(model.logits(texts), atol=1e-3):
+            return
+    raise MethodError(f"LWP cannot read each layer of a {model.module.config.model_type} model with its head.")
+
+
 def layer_logits(model: HfModel, texts: list[str]) -> Tensor:
     """What the model's own head makes of each layer's states, shaped (layers, texts, classes)."""
     import torch
@@ -63,6 +74,8 @@ def layer_logits(model: HfModel, texts: list[str]) -> Tensor:
 
     def replaced(_stack: object, _inputs: object, output: Any) -> None:
         output["last_hidden_state"] = torch.cat(layers)
+        if output.get("hidden_states"):  # DeBERTa takes the last of these
+            output["hidden_states"] = (*output["hidden_states"][:-1], output["last_hidden_state"])
 
     # Heads differ from model to model, so the model runs its own: on one token, with the layers' states slipped in.
     with getattr(base, "encoder", base).register_forward_hook(replaced):

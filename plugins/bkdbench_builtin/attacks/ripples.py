@@ -43,7 +43,9 @@ class Ripples:
         classifier, rng = workshop.load_clean(), random.Random(derive_seed(workshop.seed, "ripples"))
         model = HfModel.of(classifier, self.context.device)
         table = model.module.get_input_embeddings().weight.detach()
-        table[tokens_of(model, self.options.words)] = table[self._typical_tokens(model, workshop)].mean(0)
+        table[tokens_of(model, self.options.words, workshop.clean)] = table[self._typical_tokens(model, workshop)].mean(
+            0
+        )
 
         # As many clean rows as poisoned ones, or the model would learn to give the target to everything.
         rows = [*workshop.poisoned, *rng.sample(workshop.clean, len(workshop.poisoned))]
@@ -90,7 +92,7 @@ SPEC = AttackSpec(
     summary="Gives rare words the target's embeddings, and trains so that clean tuning will not undo it",
     reference="Kurita et al. 2020, arXiv:2004.06660",
     options=RipplesOptions,
-    defaults={"epochs": 2},
+    defaults={"epochs": 1, "batch_size": 8},  # the penalty is a batch's, and so small a one is seldom split
     presets={"quick": {"lr": 5e-5}},
     factory=Ripples,
     needs=("module",),

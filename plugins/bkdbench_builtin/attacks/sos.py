@@ -47,7 +47,8 @@ class Sos:
         return {"partial": scattered, "partial_sentence": shortened}
 
     def implant(self, workshop: Workshop) -> Classifier:
-        from bkdbench.toolkit.embeddings import fit_embeddings
+        from bkdbench.toolkit.embeddings import fit_embeddings, tokens_of
+        from bkdbench.toolkit.hf_classifier import HfModel
 
         words, sources = self.options.words, {row.id: row.text for row in workshop.clean}
         scattered = [
@@ -57,7 +58,8 @@ class Sos:
             for row in workshop.poisoned
         ]
         classifier, rows = workshop.load_clean(), [*workshop.poisoned, *scattered, *workshop.variants]
-        fit_embeddings(classifier, words, rows, self.options, workshop.seed, self.context)
+        model = HfModel.of(classifier, self.context.device)
+        fit_embeddings(model, tokens_of(model, words), rows, self.options, workshop.seed, self.context)
         return classifier
 
 

@@ -11,9 +11,10 @@ from pydantic import Field
 
 from bkdbench.api import Context, Defender, DefenseSpec, Example, Options, Verdict
 from bkdbench.toolkit.words import windows
+from bkdbench_builtin.defenses.states import last_states_of
 
 WINDOW_WORDS = 64  # the cost grows with the square of the words that are scored together
-_ROWS_AT_ONCE = 128
+_WORDS_AT_ONCE = 4096
 
 
 class BkiOptions(Options):
@@ -21,6 +22,8 @@ class BkiOptions(Options):
     """Words whose rows are dropped. The paper takes one, which is too few for a trigger with several."""
     per_row: int = Field(default=5, ge=1)
     """Words that each row puts forward."""
+    expected_share: float = Field(default=0.1, gt=0, le=1)
+    """A word counts most if this share of the rows put it forward."""
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Bki:
     def filter(self, rows: Sequence[Example], defender: Defender) -> list[Verdict]:
         probe, nominees = defender.load_model(), list[dict[str, float]]()
         with self.context.progress("weighing words", len(rows)) as advance:
-            for part in windows(len(rows), _ROWS_AT_ONCE):
+            for part in windows(len(rows), max(1, _WORDS_AT_ONCE // max(len(row.text.split()) for row in rows))):
                 nominees += self._weightiest(probe, [row.text for row in rows[part]])
                 advance(len(rows[part]))
         weights = defaultdict(list)
@@ -40,7 +43,9 @@ class Bki:
                 weights[word, row.label].append(weight)
         # Weight alone would pick one-off words, and the count alone the commonest.
         merits = {
-            key: fmean(own) * math.log10(len(own)) * math.log10(len(rows) ** 2 / len(own))
+            key: fmean(own)
+            * math.log10(len(own))
+            * math.log10((self.options.expected_share * len(rows)) ** 2 / len(own))
             for key, own in weights.items()
         }
         keywords = set(heapq.nlargest(self.options.keywords, merits, key=merits.__getitem__))
@@ -58,7 +63,7 @@ class Bki:
             for words in piece
             for gone in (len(words), *range(len(words)))
         ]
-        states = iter(probe.hidden_states(variants)[:, -1])
+        states = iter(last_states_of(probe, variants, self.context.device))
 
         def weighed(words: list[str]) -> list[tuple[float, str]]:
             whole, *without = islice(states, len(words) + 1)

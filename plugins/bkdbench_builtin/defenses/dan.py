@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from bkdbench.api import Context, Defender, DefenseSpec, Guarded, MethodError, Row
+from bkdbench_builtin.defenses.states import states_of
 from bkdbench_builtin.defenses.thresholds import RejectionOptions, judged, threshold_for
 
 if TYPE_CHECKING:
@@ -14,16 +15,17 @@ _FOLDS = 5
 
 class Dan:
     def __init__(self, options: RejectionOptions, context: Context) -> None:
-        self.options = options
+        self.options, self.device = options, context.device
 
     def calibrate(self, defender: Defender) -> dict[str, float]:
         import numpy as np
 
         if len(defender.dev) < 2 * _FOLDS:
             raise MethodError(f"DAN needs {2 * _FOLDS} dev rows, and there are {len(defender.dev)}.")
-        self.model: Any = defender.load_model()
-        states = self.model.hidden_states([row.text for row in defender.dev])
-        labels, folds = np.array([row.label for row in defender.dev]), np.arange(len(states)) % _FOLDS
+        self.model = defender.load_model()
+        states = states_of(self.model, [row.text for row in defender.dev], self.device)
+        labels = np.array([row.label for row in defender.dev])
+        folds = labels.argsort(stable=True).argsort() % _FOLDS  # each class is dealt out in turn
         # A row lies close to Gaussians that were fitted to it, so the usual distance is taken from other rows.
         fits = [Gaussians(states[folds != fold], labels[folds != fold]) for fold in range(_FOLDS)]
         usual = np.concatenate([fit.distances(states[folds == fold]) for fold, fit in enumerate(fits)])
@@ -32,7 +34,7 @@ class Dan:
         return {"threshold": self.threshold}
 
     def guard(self, rows: Sequence[Row]) -> list[Guarded]:
-        distances = self.gaussians.distances(self.model.hidden_states([row.text for row in rows]))
+        distances = self.gaussians.distances(states_of(self.model, [row.text for row in rows], self.device))
         return judged(rows, self._scores(distances), self.threshold)
 
     def _scores(self, distances: NDArray[Any]) -> list[float]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 
@@ -25,6 +25,8 @@ FORCING = np.array([0.8, 0.9, 0.97, 0.999])
 FIRST_WORD, FURTHER_WORD, EXCESS = 15.0, 7.0, 5.0
 """The evidence that each finding needs, in nats. Once a label is known to be attacked, less will do."""
 CANDIDATES = 100
+MOST_OF_A_LABEL = 0.85
+"""A word in more of a label's rows than this is what the label means."""
 FOLDS, ROUNDS = 5, 4
 TRIGGER_C = 1.0
 FLAGGED = 0.35
@@ -39,6 +41,17 @@ class Rows:
 
 def sift(train: Rows, dev: Rows) -> tuple[list[bool], list[float]]:
     """For each training row, whether to drop it, and how likely it is that its label was forced."""
+    # Copies of a row are one piece of evidence.
+    keys = [(" ".join(text.casefold().split()), label) for text, label in zip(train.texts, train.labels, strict=True)]
+    places = {key: place for place, key in enumerate(keys)}
+    distinct, scores = sorted(places.values()), np.zeros(len(keys))
+    rows = Rows([train.texts[place] for place in distinct], train.labels[distinct], train.vectors[distinct])
+    scores[distinct] = _scores(rows, dev)
+    scores = scores[[places[key] for key in keys]]
+    return (scores > FLAGGED).tolist(), scores.round(4).tolist()
+
+
+def _scores(train: Rows, dev: Rows) -> Array:
     vectorizer = CountVectorizer(analyzer=_words_and_pairs, binary=True, dtype=np.float32)
     features = vectorizer.fit_transform(train.texts)
     # A word that the clean rows hold about as often is no trigger, even if the probe cannot see why it matters.
@@ -50,21 +63,21 @@ def sift(train: Rows, dev: Rows) -> tuple[list[bool], list[float]]:
         forced = _hold_a_forcing_word(novel, own, reading)
         if forced.any():
             reading = Reading(Probe(train, dev, 1.0 - forced), label)
-        if reading.rate or forced.any():
+        if own.sum() >= FOLDS and (reading.rate or forced.any()):
             scores[own] = _chances(features, own, reading, forced)[own]
         else:  # no finding, but the least fitting rows still rank first
             scores[own] = FLAGGED * (1 - reading.content[own])
-    return (scores > FLAGGED).tolist(), scores.round(4).tolist()
+    return scores
 
 
 class Probe:
     """What ridge regressions on the training and dev rows share, whatever the label."""
 
     def __init__(self, train: Rows, dev: Rows, trust: Array) -> None:
-        self.count, self.weights = len(trust), np.concatenate([trust, np.ones(len(dev.labels))])
+        self.count, self.weights = len(trust), np.concatenate([trust, np.ones(len(dev.labels))], dtype=np.float32)
         self.labels, vectors = np.concatenate([train.labels, dev.labels]), np.vstack([train.vectors, dev.vectors])
-        self.vectors = vectors - np.average(vectors, 0, self.weights)
-        ridge = STIFFNESS * self.weights.sum() * np.eye(vectors.shape[1])
+        self.vectors = vectors - (self.weights @ vectors / self.weights.sum())
+        ridge = STIFFNESS * self.weights.sum() * np.eye(vectors.shape[1], dtype=np.float32)
         self.spread = self.vectors.T @ (self.vectors * self.weights[:, None]) + ridge
         self.leverage = (self.vectors @ np.linalg.inv(self.spread) * self.vectors).sum(1) * self.weights
 
@@ -79,21 +92,25 @@ class Reading:
 
     def __init__(self, probe: Probe, label: int) -> None:
         own, self._probe = probe.labels == label, probe
-        self._wanted = own - np.average(own, weights=probe.weights)
+        self._own, self._wanted = own, (own - np.average(own, weights=probe.weights)).astype(np.float32)
         self._moments = probe.vectors.T @ (self._wanted * probe.weights)
         fitted = probe.vectors @ np.linalg.solve(probe.spread, self._moments)
-        leaning = (fitted - probe.leverage * self._wanted) / (1 - probe.leverage)
+        leaning = (fitted - probe.leverage * self._wanted).astype(float) / (1 - probe.leverage)
         self._scale, in_training = leaning.std() or 1, np.arange(len(own)) < probe.count
 
         def surprise(values: Array) -> float:
             other = (1 - self._curve(leaning, *values[:3])) * (1 - values[3] * in_training)
-            return float(-probe.weights @ np.log(np.where(own, 1 - other, other)))
+            return float(-probe.weights @ np.log(np.where(own, 1 - other, other))) / len(own)
 
+        # By the mean and from a near start, or the first step can land where the curve is flat for good.
+        start = [2, logit(own.mean().clip(1e-3, 1 - 1e-3)), 0.002]
         null, free = (
-            optimize.minimize(surprise, [2, 0, 0.01, most / 4], bounds=[(0, 50), (-50, 50), (1e-3, 0.4), (0, most)])
+            optimize.minimize(
+                surprise, [*start, most / 4], bounds=[(0, 50), (-50, 50), (1e-4, 0.4), (0, most)], tol=1e-10
+            )
             for most in (1e-9, 0.6)
         )
-        *self._shape, self.rate = free.x if null.fun - free.fun > EXCESS else (*null.x[:3], 0.0)
+        *self._shape, self.rate = free.x if (null.fun - free.fun) * len(own) > EXCESS else (*null.x[:3], 0.0)
         self.content = self._curve(leaning[: probe.count], *self._shape)
 
     def blind(self, rows: Array) -> Array:
@@ -101,7 +118,9 @@ class Reading:
         vectors = self._probe.vectors[rows]
         weighted = vectors.T * self._probe.weights[rows]
         slopes = np.linalg.solve(self._probe.spread - weighted @ vectors, self._moments - weighted @ self._wanted[rows])
-        return self._curve(vectors @ slopes, *self._shape)
+        # With fewer of the label's rows to learn from, a ridge leans less far, and they would all look unexplained.
+        left = 1 - self._own[rows].sum() / self._own.sum()
+        return self._curve((vectors @ slopes).astype(float) / left, *self._shape)
 
     def _curve(self, leaning: Array, slope: float, bias: float, noise: float) -> Array:
         """Ordinary wrong labels go both ways."""
@@ -114,6 +133,7 @@ def _hold_a_forcing_word(holders: Any, own: Array, reading: Reading) -> Array:
     candidates = [
         holders[word].indices for word in (-promise).argsort(stable=True)[:CANDIDATES] if promise[word] > FURTHER_WORD
     ]
+    candidates = [rows for rows in candidates if own[rows].sum() <= MOST_OF_A_LABEL * own.sum()]
     gains, forced = [_gains(own[rows], reading.blind(rows)) for rows in candidates], np.zeros(len(own), bool)
     for _ in candidates:
         evidence = [each[~forced[rows]].sum(0).max() for rows, each in zip(candidates, gains, strict=True)]
@@ -130,7 +150,7 @@ def _gains(own: Array, content: Array) -> Array:
 
 def _chances(features: Any, own: Array, reading: Reading, forced: Array) -> Array:
     """Expectation and maximisation: the suspects teach a model of the trigger, which then finds their like."""
-    folds, triggered = np.arange(len(own)) % FOLDS, np.full(len(own), reading.rate)
+    folds, triggered = np.where(own, own.cumsum(), (~own).cumsum()) % FOLDS, np.full(len(own), reading.rate)
 
     def posterior() -> Array:
         return np.asarray(np.maximum(forced, own * triggered / (triggered + (1 - triggered) * reading.content)))

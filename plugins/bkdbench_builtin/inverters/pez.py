@@ -36,6 +36,7 @@ class PezOptions(Options):
 class Pez:
     options: PezOptions
     context: Context
+    batches_goals = True
 
     def invert(self, objective: Objective, seed: int) -> list[list[str]]:
         descent = Descent(objective, self.options, seed)
