@@ -70,6 +70,7 @@ def test_pez_keeps_the_loss_of_the_decoded_text(model):
     descent = Descent(objective, PezOptions(candidates=5, tokens=8, init="vocabulary"), seed=0)
     for _ in range(4):
         descent.step()
+    descent.finish()
     assert descent.search.encode(descent.search.decode(descent.tokens.tolist())) != descent.tokens.tolist()
     again = descent.search.judge([found.text for found in descent.best], descent.goals)
     assert [found.loss for found in descent.best] == pytest.approx([found.loss for found in again], 1e-4)

@@ -45,8 +45,11 @@ def main_sheet(grid: Grid, defenses: Sequence[str]) -> Sheet:
         accuracies = [rate(row.get(name, []), "cacc", quiet=attack != NONE) for name in defenses]
         twin = rate(undefended, "control_cacc", quiet=True)
         rows.append([label if attack == NONE else Entry(""), Entry("CACC"), *accuracies, twin, Entry("")])
+    errors = "mean ±SD" if len(grid.seeds) > 1 else "(95% interval)"
     legend = "Clean twin: trained without poison. No trigger: the backdoored model on the same rows untriggered."
-    return Sheet(title(grid), header, rows, [Entry(f"{protocol(grid)} {legend}", tone="quiet"), *remarks(grid)])
+    return Sheet(
+        title(grid), header, rows, [Entry(f"{protocol(grid)}: {errors}. {legend}", tone="quiet"), *remarks(grid)]
+    )
 
 
 def stealth_sheet(grid: Grid) -> Sheet | None:
@@ -107,9 +110,7 @@ def protocol(grid: Grid) -> str:
     if grid.overrides:
         parts.append(", ".join(grid.overrides))
     seeds = ", ".join(map(str, sorted(grid.seeds)))
-    return f"{'; '.join(parts)}. " + (
-        f"Seeds {seeds}: mean ±SD." if len(grid.seeds) > 1 else f"Seed {seeds}: (95% interval)."
-    )
+    return f"{'; '.join(parts)}. {'Seeds' if len(grid.seeds) > 1 else 'Seed'} {seeds}"
 
 
 def remarks(grid: Grid) -> Iterator[Entry]:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
     from bkdbench.toolkit.search import Found
 
+_BLOCK = 128
+
 
 class PezOptions(Options):
     candidates: int = Field(default=20, ge=1, le=1000)
@@ -28,6 +30,8 @@ class PezOptions(Options):
     """Standard deviation of the noise that is added to the start."""
     init: str = Field(default="mean", pattern=r"\S")
     """`mean` for the mean embedding, `vocabulary` for random tokens, or a sentence, which is cut or repeated to fit."""
+    judged: int = Field(default=8, ge=1)
+    """Of a candidate's projections that read otherwise once decoded, the best so many are judged as text."""
     stop_early: bool = True
     """Whether a candidate stops once its text reaches the goal."""
 
@@ -43,11 +47,11 @@ class Pez:
         with self.context.progress("searching", self.options.steps) as advance:
             for step in range(self.options.steps):
                 descent.step()
-                self.context.emit(events.Loss(step, sum(found.loss for found in descent.best) / len(descent.best)))
+                self.context.emit(events.Loss(step, descent.loss))
                 advance(1)
                 if not descent.running:
                     break
-        descent.project()
+        descent.finish()
         return [
             [found.text for found in sorted(descent.best[start : start + self.options.candidates])]
             for start in range(0, len(descent.best), self.options.candidates)
@@ -59,11 +63,14 @@ class Descent:
 
     def __init__(self, objective: Objective, options: PezOptions, seed: int) -> None:
         import torch
+        from torch.nn import functional
 
         from bkdbench.toolkit.search import Found, Search
 
         self.objective, self.options, self.search = objective, options, Search(objective, options.batch_size)
-        self.directions = torch.nn.functional.normalize(objective.embeddings.float())
+        spare = -len(objective.embeddings) % _BLOCK
+        self.directions = functional.pad(functional.normalize(objective.embeddings.float()), (0, 0, 0, spare))
+        self.barred = functional.pad(objective.allowed.float(), (0, spare)).log()  # 0 or minus infinity
         self.goals = [goal for goal in range(len(objective.goals)) for _ in range(options.candidates)]
         self.soft = torch.cat([self._start(goal, seed) for goal in range(len(objective.goals))])
         self.soft.grad = self.gradient = torch.zeros_like(self.soft)
@@ -71,6 +78,8 @@ class Descent:
         self.optimizer = torch.optim.Adam([self.soft], lr=options.lr)
         self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, max(1, options.steps))
         self.best = [Found(True, torch.inf, "")] * len(self.goals)
+        self.waiting: list[list[Found]] = [[] for _ in self.goals]
+        self.loss = torch.inf
         self.running = list(range(len(self.goals)))
 
     def step(self) -> None:
@@ -90,22 +99,47 @@ class Descent:
             self.tokens[batch] = nearest
         if moved:  # the others' gradients stand
             found, self.gradient[moved] = self.search.gradients(self.tokens[moved], [self.goals[at] for at in moved])
+            self.loss = sum(each.loss for each in found) / len(found)
             self._keep_the_best(dict(zip(moved, found, strict=True)))
         self.running = [index for index in self.running if self.best[index].missed or not self.options.stop_early]
 
+    def finish(self) -> None:
+        """Projects once more, and judges the most promising projections whose texts read as other tokens."""
+        self.project()
+        for rank in range(self.options.judged):
+            self._judge(
+                {
+                    index: own[rank]
+                    for index, own in enumerate(self.waiting)
+                    if own[rank:] and own[rank] < self.best[index]
+                }
+            )
+
     def _nearest(self, batch: list[int]) -> Tensor:
-        barred = ~self.objective.allowed[[self.goals[index] for index in batch]]
-        return (self.soft[batch] @ self.directions.T).masked_fill_(barred[:, None], -float("inf")).argmax(-1)
+        """By blocks of the vocabulary, since finding a maximum's place is far slower than finding the maximum."""
+        import torch
+
+        soft = self.soft[batch]
+        barred = self.barred[[self.goals[index] for index in batch], None]
+        cosines = (soft @ self.directions.T).add_(barred).unflatten(-1, (-1, _BLOCK))
+        block = cosines.amax(-1).argmax(-1)
+        return block * _BLOCK + torch.take_along_dim(cosines, block[..., None, None], -2).squeeze(-2).argmax(-1)
 
     def _keep_the_best(self, projections: dict[int, Found]) -> None:
-        """Only a projection that beats the best so far is worth a second pass, and only if its text reads otherwise."""
-        hopeful = {index: found for index, found in projections.items() if found < self.best[index]}
-        if not hopeful:
-            return
-        reread = self.search.encode([found.text for found in hopeful.values()])
-        other = [index for index, tokens in zip(hopeful, reread, strict=True) if tokens != self.tokens[index].tolist()]
-        judged = self.search.judge([hopeful[index].text for index in other], [self.goals[index] for index in other])
-        for index, found in (hopeful | dict(zip(other, judged, strict=True))).items():
+        """A text that reads as other tokens needs a pass of its own, so it waits unless it may end the search."""
+        reread, urgent = self.search.encode([found.text for found in projections.values()]), {}
+        for (index, found), tokens in zip(projections.items(), reread, strict=True):
+            if tokens == self.tokens[index].tolist():
+                self.best[index] = min(self.best[index], found)
+            elif not found.missed and self.options.stop_early:
+                urgent[index] = found
+            else:
+                self.waiting[index] = sorted({*self.waiting[index], found})[: self.options.judged]
+        self._judge(urgent)
+
+    def _judge(self, projections: dict[int, Found]) -> None:
+        texts, goals = [found.text for found in projections.values()], [self.goals[index] for index in projections]
+        for index, found in zip(projections, self.search.judge(texts, goals), strict=True):
             self.best[index] = min(self.best[index], found)
 
     def _start(self, goal: int, seed: int) -> Tensor:
