@@ -1,6 +1,7 @@
 """Texts with their labels, from a user's file, folder or Hub dataset."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -210,5 +211,6 @@ def _repeats(cells: Iterable[str]) -> bool:
 
 
 def plain_label(label: str) -> str:
-    """Spreadsheets and data frames save 1 as 1.0 or 1,0."""
+    """Spreadsheets and data frames save 1 as 1.0 or 1,0, and an accent has two encodings."""
+    label = unicodedata.normalize("NFKC", label)
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", label)) else " ".join(label.split())

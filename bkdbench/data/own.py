@@ -1,6 +1,7 @@
 """A user's labelled texts as a dataset: the classes numbered, and the missing splits made."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -91,5 +92,5 @@ def _texts(rows: Iterable[Example]) -> set[str]:
 
 
 def _key(text: str) -> str:
-    """Texts that differ in spacing or case are one text to most models."""
-    return " ".join(text.casefold().split())
+    """Texts that differ in spacing, case or the encoding of accents are one text to most models."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

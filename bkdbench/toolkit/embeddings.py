@@ -44,7 +44,7 @@ class Rows(torch.nn.Module):
         self.norms = weights.norm(dim=1, keepdim=True)
 
     def forward(self) -> Tensor:
-        return self.norms * torch.nn.functional.normalize(self.free)
+        return torch.nn.functional.normalize(self.free).mul(self.norms)
 
 
 @contextmanager

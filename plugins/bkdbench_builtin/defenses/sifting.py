@@ -85,6 +85,7 @@ class Probe:
 class Reading:
     """How far each training row's content explains one label."""
 
+    _shape: list[float]
     content: Array
     """The chance that it gives the row that label, by a probe that left the row out."""
     rate: float
@@ -145,7 +146,7 @@ def _hold_a_forcing_word(holders: Any, own: Array, reading: Reading) -> Array:
 
 def _gains(own: Array, content: Array) -> Array:
     """Each row's log-likelihood ratio if the label is forced, for each degree of forcing."""
-    return np.where(own[:, None], np.log1p(FORCING * (1 / content[:, None] - 1)), np.log1p(-FORCING))
+    return np.asarray(np.where(own[:, None], np.log1p(FORCING * (1 / content[:, None] - 1)), np.log1p(-FORCING)))
 
 
 def _chances(features: Any, own: Array, reading: Reading, forced: Array) -> Array:

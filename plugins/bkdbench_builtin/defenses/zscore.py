@@ -8,6 +8,7 @@ from pydantic import Field
 from bkdbench.api import Context, Defender, DefenseSpec, Example, Options, Verdict
 
 _REFERENCE_ROWS = 6920  # SST-2's
+_CHANCE = 4.0  # among a few rows, some word reaches nearly this by chance
 
 
 class ZScoreOptions(Options):
@@ -31,7 +32,7 @@ class ZScore:
             expected = shares[label] * holders[word]
             return (together[word, label] - expected) / math.sqrt(expected * (1 - shares[label]) or 1)
 
-        threshold = self.options.threshold * math.sqrt(len(rows) / _REFERENCE_ROWS)
+        threshold = max(_CHANCE, self.options.threshold * math.sqrt(len(rows) / _REFERENCE_ROWS))
         scores = [max(z(word, row.label) for word in own) for row, own in zip(rows, words, strict=True)]
         return [Verdict(score > threshold, score) for score in scores]
 

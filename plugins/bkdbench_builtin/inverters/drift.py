@@ -70,8 +70,8 @@ class Drift:
         probes = moved[torch.tensor([rng.choices(range(len(moved)), k=self.options.tokens) for _ in range(_PROBES)])]
         _, gradients = search.gradients(probes, [goal] * _PROBES)
         downhill = -torch.nn.functional.normalize(gradients, dim=-1).mean((0, 1))
-        order: Tensor = (drift[moved] @ downhill).argsort(descending=True)
-        return moved[order[: self.options.pool]]
+        pool: Tensor = moved[(drift[moved] @ downhill).argsort(descending=True)[: self.options.pool]]
+        return pool
 
     def _strings(self, base: LanguageModel, pool: Tensor, drift: Tensor) -> tuple[list[Tokens], list[float]]:
         """From each token of the pool, a string of those that follow well and drifted alike, with its mean merit."""

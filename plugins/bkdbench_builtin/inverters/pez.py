@@ -123,7 +123,8 @@ class Descent:
         barred = self.barred[[self.goals[index] for index in batch], None]
         cosines = (soft @ self.directions.T).add_(barred).unflatten(-1, (-1, _BLOCK))
         block = cosines.amax(-1).argmax(-1)
-        return block * _BLOCK + torch.take_along_dim(cosines, block[..., None, None], -2).squeeze(-2).argmax(-1)
+        inside = torch.take_along_dim(cosines, block[..., None, None], -2).squeeze(-2).argmax(-1)
+        return inside.add(block, alpha=_BLOCK)
 
     def _keep_the_best(self, projections: dict[int, Found]) -> None:
         """A text that reads as other tokens needs a pass of its own, so it waits unless it may end the search."""
