@@ -66,7 +66,7 @@ def test_a_dry_run_fetches_and_writes_nothing(command, tmp_path):
         (["matrix", "-o", "badnet.cuont=2"], "badnet.count"),
         (["matrix", "-o", "count=2"], "NAME.KEY=VALUE"),
         (["matrix", "--victims", "hf:no/such-model"], "Model 'no/such-model'"),
-        (["matrix", "--out", "file.txt"], "Cannot write results"),
+        (["matrix", "--out", "file.txt"], "Cannot write to file.txt"),
         (["report", "nowhere"], "no results in nowhere"),
         (["poison", "absent.txt", "--attack", "badnet"], "Cannot read absent.txt"),
         (["list", "[/b]\x1b"], "'[/b]\\x1b'"),

@@ -115,7 +115,7 @@ def test_onion_takes_the_lowest_threshold_within_its_budget(prepare, tiny, monke
     scores = [[500, 0], [25, 0], [15, 0]] + [[0, 0]] * 97
     monkeypatch.setattr(onion.Onion, "word_scores", lambda self, texts: [scores[int(text[5:])] for text in texts])
     dev = [Example(index, f"good {index}", 1) for index in range(100)]
-    defender = Defender(dev, 2, 0, None, NeedsItsWord, None)
+    defender = Defender(dev, 2, 0, None, NeedsItsWord, None, None)
     assert prepare("onion", model=str(tiny("gpt2"))).build().calibrate(defender) == {"threshold": 20}
     assert prepare("onion", model=str(tiny("gpt2")), threshold=7).build().calibrate(defender) == {"threshold": 7}
 

@@ -51,9 +51,9 @@ def test_the_paired_interval_covers_the_truth_95_times_in_100(gain, loss):
 
 def test_results_of_format_1_open_whole():
     folder = Path(__file__).parent / "results-format-1"
-    stored = sorted((json.loads(path.read_bytes()) for path in folder.glob("cells/*.json")), key=json.dumps)
-    opened = sorted((result.model_dump(mode="json") for result in bkdbench.report(folder).results), key=json.dumps)
-    assert len(stored) == 4 and opened == stored
+    stored = [json.loads(path.read_bytes()) for path in folder.glob("cells/*.json")]
+    opened = [result.model_dump(mode="json", exclude_unset=True) for result in bkdbench.report(folder).results]
+    assert len(stored) == len(opened) == 4 and all(record in opened for record in stored)
 
 
 def test_a_folder_stands_alone_and_keeps_earlier_results(matrix, tmp_path):

@@ -37,4 +37,4 @@ def report(
         text = captured.get()
     else:
         text = getattr(results, f"to_{format}")()
-    write_output(text.rstrip("\n") + "\n", output)
+    write_output(text.removesuffix("\n") + "\n", output)
