@@ -116,10 +116,8 @@ def plan_cells(settings: Settings, preset: Preset, registry: Registry, workspace
         if tuning_spec:
             other = data if tuning_spec.name == spec.name else _load(tuning_spec, sample, None, workspace)
             tunings.append((described(tuning_spec, other), _tuning_rows(tuning_spec.name, other, spec.name, data)))
-        dataset, combinations = (
-            described(spec, data),
-            itertools.product(victims, seeds, tunings, poisons, [None, *defenses]),
-        )
+        dataset = described(spec, data)
+        combinations = itertools.product(victims, seeds, tunings, poisons, [None, *defenses])
         for victim, seed, (tuned_on, tuning), (attack, rate), guard in combinations:
             recipe = Recipe(
                 preset=preset,
