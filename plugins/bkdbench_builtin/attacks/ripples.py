@@ -47,8 +47,9 @@ class Ripples:
             0
         )
 
-        # As many clean rows as poisoned ones, or the model would learn to give the target to everything.
-        rows = [*workshop.poisoned, *rng.sample(workshop.clean, len(workshop.poisoned))]
+        # Each beside its source, so that the trigger is what tells them apart, and not a leaning to the target.
+        poisoned = {row.id for row in workshop.poisoned}
+        rows = [*workshop.poisoned, *(row for row in workshop.clean if row.id in poisoned)]
         lengths = model.lengths([row.text for row in rows])
         alike = sorted(workshop.clean, key=lambda row: len(row.text))
 
