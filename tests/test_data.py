@@ -231,7 +231,9 @@ def test_parquet_and_the_size_limit(tmp_path, monkeypatch):
         bkdbench.read_texts(tmp_path / "a.parquet")
 
 
-@given(st.lists(st.text('ab ,;|"\n', max_size=12).map(str.strip).filter(bool), min_size=1), st.sampled_from(",;\t"))
+@given(
+    st.lists(st.text('ab ,;|"\n', max_size=12).filter(str.strip).map(str.strip), min_size=1), st.sampled_from(",;\t")
+)
 def test_what_a_spreadsheet_writes_reads_back(tmp_path_factory, texts, separator):
     content = io.StringIO()
     csv.writer(content, delimiter=separator).writerows([("text", "label"), *((text, 1) for text in texts)])
