@@ -4,7 +4,9 @@ import torch
 
 from bkdbench.api import Device
 from bkdbench.engine.workspace import Workspace
+from bkdbench.toolkit.classifier import TorchClassifier
 from bkdbench.toolkit.device import choose_device
+from bkdbench.toolkit.hf_classifier import HfModel
 from bkdbench.toolkit.scoring import load_scorer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -29,6 +31,25 @@ def test_training_repeats_exactly_and_reads_back_on_the_cpu(prepare, tiny, demo,
     first.save(tmp_path)
     on_cpu = prepare(name, **options).build().load(tmp_path)
     np.testing.assert_allclose(on_cpu.probabilities(texts), first.probabilities(texts), atol=0.05)
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
+def test_graphs_train_as_plain_steps_do(prepare, tiny, demo, monkeypatch, kind):
+    workspace, texts = Workspace(choose_device("cuda", "fp32"), lambda event: None), [row.text for row in demo.dev]
+    victim = prepare("hf", workspace, model=str(tiny(kind)), lr=3e-3).build()
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+
+    def trained():
+        model = victim.train([], [], 2, seed=0)
+        model.module.train = lambda mode=True: model.module  # no dropout, whose masks follow the padding
+        victim.tune(model, demo.train[:500], seed=0)
+        return model.probabilities(texts)
+
+    replayed = trained()
+    assert len(replays) > 30
+    monkeypatch.setattr(HfModel, "row_losses", TorchClassifier.row_losses)
+    np.testing.assert_allclose(replayed, trained(), atol=1e-3)
 
 
 def test_a_matrix_takes_the_paper_preset_and_bf16(matrix, tiny):

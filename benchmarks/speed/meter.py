@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -87,7 +88,8 @@ class Race:
 
 def operations_of(work: Callable[..., object], *arguments: Any) -> int:
     """The floating-point operations in its matrix products. Counting slows it down, so this is a run of its own."""
-    with _Counter() as counter:  # type: ignore[no-untyped-call]
+    no_graphs = patch("bkdbench.toolkit.graphs._MOST_TOKENS", 0)  # a replay would pass the counter by
+    with no_graphs, _Counter() as counter:  # type: ignore[no-untyped-call]
         work(*arguments)
     return int(counter.total)
 

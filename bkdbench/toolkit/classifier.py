@@ -11,7 +11,7 @@ from bkdbench.api import Context, Device, Example
 from bkdbench.toolkit.batching import infer_in_batches
 from bkdbench.toolkit.device import sent
 from bkdbench.toolkit.options import TrainingOptions
-from bkdbench.toolkit.training import fit
+from bkdbench.toolkit.training import RowLosses, Staged, fit
 
 
 class TorchClassifier(ABC):
@@ -27,8 +27,10 @@ class TorchClassifier(ABC):
         """The logits of one batch."""
 
     def fit(self, rows: Sequence[Example], options: TrainingOptions, seed: int, context: Context) -> None:
-        lengths = self.lengths([row.text for row in rows])
-        fit(self.module, lambda batch: self.losses([rows[index] for index in batch]), lengths, options, seed, context)
+        fit(self.module, self.row_losses(rows), self.lengths([row.text for row in rows]), options, seed, context)
+
+    def row_losses(self, rows: Sequence[Example]) -> RowLosses | Staged:
+        return lambda batch: self.losses([rows[index] for index in batch])
 
     def losses(self, rows: Sequence[Example]) -> torch.Tensor:
         """Each row's cross-entropy, in one batch."""

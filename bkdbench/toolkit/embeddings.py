@@ -79,5 +79,4 @@ def fit_embeddings(
     context: Context,
 ) -> None:
     with trainable_embeddings(model, tokens) as trained:
-        lengths = model.lengths([row.text for row in rows])
-        fit(trained, lambda batch: model.losses([rows[index] for index in batch]), lengths, options, seed, context)
+        fit(trained, model.row_losses(rows), model.lengths([row.text for row in rows]), options, seed, context)

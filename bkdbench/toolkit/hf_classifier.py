@@ -1,5 +1,6 @@
 """A Hugging Face model with a classification head."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -13,8 +14,12 @@ from numpy.typing import NDArray
 from bkdbench.api import Context, Device, Example
 from bkdbench.toolkit.classifier import TorchClassifier
 from bkdbench.toolkit.device import sent
+from bkdbench.toolkit.graphs import Tensors
 from bkdbench.toolkit.options import TrainingOptions
 from bkdbench.toolkit.pretrained import load_model, load_tokenizer, save_model
+from bkdbench.toolkit.training import RowLosses, Staged
+
+_GRAPH_WIDTHS = 16  # each width of a batch needs a graph of its own
 
 # In these models the head reads the first position alone, and no position meets another after this module.
 _LAST_MIXING = {
@@ -59,13 +64,22 @@ class HfModel(TorchClassifier):
         ]
 
     def logits(self, texts: list[str]) -> torch.Tensor:
-        batch = self.batch(texts)
-        if self.module.config.model_type in _LAST_MIXING:
-            # Additive and 4D, since transformers would look through a plain mask, which makes a GPU wait.
-            batch["attention_mask"] = batch["attention_mask"].log()[:, None, None].to(self.module.dtype)
-        with self.first_position_only():
-            logits: torch.Tensor = self.module(**batch).logits
-        return logits
+        return self._logits(self.batch(texts))
+
+    def row_losses(self, rows: Sequence[Example]) -> RowLosses | Staged:
+        if self.device.type != "cuda" or self.module.config.model_type not in _LAST_MIXING:
+            return super().row_losses(rows)
+        multiple = math.gcd(self.max_length, _GRAPH_WIDTHS)  # or the padding could pass the last position
+
+        def inputs(indices: list[int]) -> Tensors:
+            batch = [rows[index] for index in indices]
+            return self.batch([row.text for row in batch], pad_to_multiple_of=multiple) | {"labels": self.labels(batch)}
+
+        def losses(batch: Tensors) -> torch.Tensor:
+            logits = self._logits({name: tensor for name, tensor in batch.items() if name != "labels"})
+            return torch.nn.functional.cross_entropy(logits.float(), batch["labels"], reduction="none")
+
+        return Staged(inputs, losses)
 
     def hidden_states(self, texts: Sequence[str]) -> NDArray[np.float32]:
         def layer_means(texts: list[str]) -> torch.Tensor:
@@ -85,9 +99,17 @@ class HfModel(TorchClassifier):
     def _encoded(self, texts: Sequence[str], **options: Any) -> Any:
         return self.tokenizer(list(texts), truncation=True, max_length=self.max_length, **options)
 
-    def batch(self, texts: list[str]) -> dict[str, torch.Tensor]:
-        encoded = self._encoded(texts, padding=True)
+    def batch(self, texts: list[str], **options: Any) -> Tensors:
+        encoded = self._encoded(texts, padding=True, **options)
         return {name: sent(rows, self.device.name) for name, rows in encoded.items()}
+
+    def _logits(self, batch: Tensors) -> torch.Tensor:
+        if self.module.config.model_type in _LAST_MIXING:
+            # Additive and 4D, since transformers would look through a plain mask, which makes a GPU wait.
+            batch = batch | {"attention_mask": batch["attention_mask"].log()[:, None, None].to(self.module.dtype)}
+        with self.first_position_only():
+            logits: torch.Tensor = self.module(**batch).logits
+        return logits
 
     @contextmanager
     def first_position_only(self) -> Iterator[None]:

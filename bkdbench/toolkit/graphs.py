@@ -1,0 +1,40 @@
+"""CUDA graphs. On a batch of short texts, launching a model's kernels takes several times as long as running them."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from bkdbench.api import Device
+
+Tensors = dict[str, Tensor]
+
+_MOST_TOKENS = 4096  # a larger batch gains little, and a graph holds on to its memory
+
+
+class Replayed:
+    """Runs `work` plainly when a shape first comes, and from then on as a graph. A result lasts until the next call.
+
+    `work` must never wait for the GPU, and the tensors that it reads or changes must stay where they are.
+    """
+
+    def __init__(self, work: Callable[..., Tensor], device: Device) -> None:
+        self._work, self._stream, self._pool = work, torch.cuda.Stream(device.name), torch.cuda.graph_pool_handle()
+        self._seen: set[Hashable] = set()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensors, Tensor]] = {}
+
+    def __call__(self, inputs: Tensors, *constants: Hashable) -> Tensor:
+        key = (*(tensor.shape for tensor in inputs.values()), *constants)
+        if key not in self._seen or any(tensor.numel() > _MOST_TOKENS for tensor in inputs.values()):
+            self._seen.add(key)
+            return self._work(inputs, *constants)
+        if key not in self._graphs:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                result = self._work(inputs, *constants)
+            self._graphs[key] = graph, inputs, result
+        graph, held, result = self._graphs[key]
+        for name, tensor in inputs.items():
+            held[name].copy_(tensor)
+        graph.replay()
+        return result
