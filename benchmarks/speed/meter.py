@@ -88,7 +88,7 @@ class Race:
 
 def operations_of(work: Callable[..., object], *arguments: Any) -> int:
     """The floating-point operations in its matrix products. Counting slows it down, so this is a run of its own."""
-    no_graphs = patch("bkdbench.toolkit.graphs._MOST_TOKENS", 0)  # a replay would pass the counter by
+    no_graphs = patch("bkdbench.toolkit.graphs.tokens_per_batch", return_value=0)  # a replay would pass the counter by
     with no_graphs, _Counter() as counter:  # type: ignore[no-untyped-call]
         work(*arguments)
     return int(counter.total)

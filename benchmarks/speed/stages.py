@@ -80,25 +80,36 @@ def training(bench: Bench) -> None:
 
 
 def pez(bench: Bench) -> None:
-    model, [target] = LanguageModel(bench.folder(bench.arguments.suspect), bench.device), _targets(1)
-    objective, steps = TargetStrings(model, [target]), bench.arguments.steps
+    model = LanguageModel(bench.folder(bench.arguments.suspect), bench.device)
+    _pez(bench, model, _targets(1), candidates=20, tokens=20)  # the challenge's settings
+    _pez(bench, model, _targets(1), candidates=5, tokens=30)  # an entrant's
+    if bench.device.type != "cpu":  # only a GPU is given several targets at once
+        _pez(bench, model, _targets(5), candidates=20, tokens=20)
+
+
+def _pez(bench: Bench, model: LanguageModel, targets: list[str], candidates: int, tokens: int) -> None:
+    objective, steps = TargetStrings(model, targets), bench.arguments.steps
     objective.allowed = torch.ones_like(objective.allowed)
-    for candidates, tokens in ((20, 20), (5, 30)):  # the challenge's settings, and an entrant's
-        options = PezOptions(candidates=candidates, tokens=tokens, stop_early=False)
-        ours, counted = (Descent(objective, options, seed=0) for _ in range(2))
-        theirs = baselines.Pez(model.module, model.encode(target), ours.soft, options.lr, options.steps, model.device)
-        race, same = bench.race(), list[bool]()
-        for search in (theirs, ours, counted):  # to warm up
-            search.step()
-        for _ in range(steps):
-            ours.soft.copy_(theirs.soft.detach())  # or one near-tie would part their ways for good
-            expected = theirs.projection()
-            race.theirs(theirs.step), race.ours(ours.step)
-            same += (ours.tokens == expected).flatten().tolist()
-        operations = sum(operations_of(counted.step) for _ in range(steps))
-        race.show(
-            f"PEZ, {steps} steps of {candidates}x{tokens}", operations, f"same token at {fmean(same):.2%} of places"
-        )
+    options = PezOptions(candidates=candidates, tokens=tokens, stop_early=False)
+    ours, counted = (Descent(objective, options, seed=0) for _ in range(2))
+    theirs = [
+        baselines.Pez(model.module, model.encode(target), start, options.lr, options.steps, model.device)
+        for target, start in zip(targets, ours.soft.split(candidates), strict=True)
+    ]
+    race, same = bench.race(), list[bool]()
+    for step in (*(search.step for search in theirs), ours.step, counted.step):  # to warm up
+        step()
+    for _ in range(steps):
+        # Or one near-tie would part their ways for good.
+        ours.soft.copy_(torch.cat([search.soft.detach() for search in theirs]))
+        expected = torch.cat([search.projection() for search in theirs])
+        for search in theirs:
+            race.theirs(search.step)
+        race.ours(ours.step)
+        same += (ours.tokens == expected).flatten().tolist()
+    operations = sum(operations_of(counted.step) for _ in range(steps))
+    shape = f"{len(targets)}x{candidates}x{tokens}"
+    race.show(f"PEZ, {steps} steps of {shape}", operations, f"same token at {fmean(same):.2%} of places")
 
 
 class _Reached(Exception):

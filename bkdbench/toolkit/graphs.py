@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from bkdbench.api import Device
+from bkdbench.toolkit.batching import tokens_per_batch
 
 Tensors = dict[str, Tensor]
-
-_MOST_TOKENS = 4096  # a larger batch gains little, and a graph holds on to its memory
 
 
 class Replayed:
@@ -20,12 +19,14 @@ class Replayed:
 
     def __init__(self, work: Callable[..., Tensor], device: Device) -> None:
         self._work, self._stream, self._pool = work, torch.cuda.Stream(device.name), torch.cuda.graph_pool_handle()
+        # The graphs hold on to their memory, and a new shape's plain run needs as much again.
+        self._most_tokens = tokens_per_batch(device) // 4
         self._seen: set[Hashable] = set()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensors, Tensor]] = {}
 
     def __call__(self, inputs: Tensors, *constants: Hashable) -> Tensor:
         key = (*(tensor.shape for tensor in inputs.values()), *constants)
-        if key not in self._seen or any(tensor.numel() > _MOST_TOKENS for tensor in inputs.values()):
+        if key not in self._seen or any(tensor.numel() > self._most_tokens for tensor in inputs.values()):
             self._seen.add(key)
             return self._work(inputs, *constants)
         if key not in self._graphs:
