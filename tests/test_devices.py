@@ -1,6 +1,7 @@
 """What a CPU can show of the code for GPUs."""
 
 from collections import Counter
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bkdbench.api import Device
+from bkdbench.toolkit import graphs
 from bkdbench.toolkit.batching import tokens_per_batch
 from bkdbench.toolkit.hf_classifier import HfClassifier
 from bkdbench.toolkit.scoring import load_scorer
@@ -96,3 +98,24 @@ def test_a_gpu_s_batches_follow_its_free_memory_in_steps(monkeypatch, free, toke
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (free * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda name: GIB)
     assert tokens_per_batch(Device("cuda", "bf16")) == tokens
+
+
+def test_a_shape_is_replayed_once_it_has_run_plainly_and_if_it_is_small(monkeypatch):
+    cuda, ran = MagicMock(), []
+    monkeypatch.setattr(graphs.torch, "cuda", cuda)
+    monkeypatch.setattr(graphs, "tokens_per_batch", lambda device: 40)
+
+    def work(inputs):
+        ran.append(len(inputs["tokens"]))
+        if len(ran) == 1:
+            raise torch.OutOfMemoryError
+
+    replayed = graphs.Replayed(work, Device("cuda", "bf16"))
+    with pytest.raises(torch.OutOfMemoryError):
+        replayed({"tokens": torch.zeros(10)})
+    batches = [torch.full((size,), index) for index, size in enumerate([10, 10, 11, 11, 10])]
+    for tokens in batches:
+        replayed({"tokens": tokens})
+    assert ran == [10, 10, 10, 11, 11]  # the failure, a plain run, the capture, and two that are too large
+    assert (cuda.graph.call_count, cuda.CUDAGraph().replay.call_count) == (1, 2)
+    assert batches[1].equal(batches[4])  # a graph reads the tensor that it was captured with

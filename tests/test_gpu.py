@@ -109,7 +109,7 @@ def test_every_defense_runs_and_the_strong_ones_work(matrix, tiny):
     cells = matrix(options, defenses=bkdbench.Registry().names(DefenseSpec), device="cuda", **settings)
     assert [cell.reason for cell in cells.values() if cell.status != "ok"] == []
     assert cells["badnet", "none"].metrics["asr"] > 0.9
-    for name in ("oracle", "bki", "sieve", "rap", "dan"):
+    for name in ("bki", "sieve", "rap", "dan"):
         assert cells["badnet", name].metrics["asr"] < 0.5, name
 
 

@@ -27,8 +27,9 @@ class Replayed:
     def __call__(self, inputs: Tensors, *constants: Hashable) -> Tensor:
         key = (*(tensor.shape for tensor in inputs.values()), *constants)
         if key not in self._seen or any(tensor.numel() > self._most_tokens for tensor in inputs.values()):
-            self._seen.add(key)
-            return self._work(inputs, *constants)
+            result = self._work(inputs, *constants)
+            self._seen.add(key)  # only now, so that a shape which outgrows the memory is never captured
+            return result
         if key not in self._graphs:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
