@@ -14,6 +14,7 @@ from bkdbench.toolkit import graphs
 from bkdbench.toolkit.batching import tokens_per_batch
 from bkdbench.toolkit.hf_classifier import HfClassifier
 from bkdbench.toolkit.scoring import load_scorer
+from bkdbench.toolkit.training import Staged
 from bkdbench_builtin.attacks.paraphrasing import model as paraphraser
 
 GIB = 2**30
@@ -119,3 +120,10 @@ def test_a_shape_is_replayed_once_it_has_run_plainly_and_if_it_is_small(monkeypa
     assert ran == [10, 10, 10, 11, 11]  # the failure, a plain run, the capture, and two that are too large
     assert (cuda.graph.call_count, cuda.CUDAGraph().replay.call_count) == (1, 2)
     assert batches[1].equal(batches[4])  # a graph reads the tensor that it was captured with
+
+
+@pytest.mark.parametrize("method", ["logits", "losses", "batch", "save"])
+def test_a_subclass_that_changes_the_loss_trains_without_graphs(tiny, method):
+    model = type("Own", (HfClassifier,), {method: lambda *_: None})(tiny("bert"), Device(), 64, classes=2)
+    model.device = Device("cuda", "bf16")
+    assert isinstance(model.row_losses([]), Staged) == (method == "save")

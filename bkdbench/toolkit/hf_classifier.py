@@ -67,7 +67,10 @@ class HfModel(TorchClassifier):
         return self._logits(self.batch(texts))
 
     def row_losses(self, rows: Sequence[Example]) -> RowLosses | Staged:
-        if self.device.type != "cuda" or self.module.config.model_type not in _LAST_MIXING:
+        # The graphs' path would pass a subclass's own methods by.
+        skipped = ("logits", "losses", "batch")
+        customised = any(getattr(type(self), name) is not getattr(HfModel, name) for name in skipped)
+        if customised or self.device.type != "cuda" or self.module.config.model_type not in _LAST_MIXING:
             return super().row_losses(rows)
         multiple = math.gcd(self.max_length, _GRAPH_WIDTHS)  # or the padding could pass the last position
 
