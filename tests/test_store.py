@@ -10,6 +10,7 @@ import pytest
 
 import bkdbench
 from bkdbench.api import AttackSpec, hookimpl
+from bkdbench.engine import fingerprint
 from bkdbench.engine.store import Store
 from toys import CALLS
 
@@ -83,6 +84,19 @@ def test_an_installed_plugin_runs_anew_when_a_module_that_it_imports_changes(com
         assert run.returncode == 0, run.stderr
         assert f" {word}" in run.stdout
         assert "not_there failed to load" in run.stderr and "No file pins down" not in run.stderr
+
+
+@pytest.mark.parametrize(("folder", "followed"), [("own", True), ("site-packages", False), ("dist-packages", False)])
+def test_a_library_outside_the_environment_is_not_read_as_own_code(tmp_path, monkeypatch, folder, followed):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "imported.py").touch()
+    (tmp_path / "importing.py").write_text("import imported")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    digest = fingerprint.modules_digest.__wrapped__
+    before = digest("importing")
+    (tmp_path / folder / "imported.py").write_text("# edited")
+    assert (digest("importing") != before) == followed
 
 
 def test_damaged_entries_are_built_again():

@@ -17,7 +17,7 @@ from bkdbench.data.hashing import digest, file_digest
 
 MAIN_LIBRARIES = ("numpy", "scikit-learn", "sentence-transformers", "textblob", "tokenizers", "torch", "transformers")
 
-_INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+_STDLIB = Path(sysconfig.get_path("stdlib"))
 _VERSIONED = {"sklearn", *(name.replace("-", "_") for name in MAIN_LIBRARIES)}
 
 
@@ -59,10 +59,15 @@ def _reachable(roots: set[str]) -> dict[str, Path]:
         package = module.partition(".")[0]
         if module in files or package in _VERSIONED or not (path := _source_file(module)):
             continue
-        if package in own or not any(path.is_relative_to(folder) for folder in _INSTALLED):
+        if package in own or not _is_library(path):
             files[module] = path
             waiting += _imports(module, path, path.stat().st_mtime)
     return files
+
+
+def _is_library(path: Path) -> bool:
+    """Told by the folder's name, since libraries also come from the user's folder, the system's and `.pth` files."""
+    return path.is_relative_to(_STDLIB) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _source_file(module: str) -> Path | None:
