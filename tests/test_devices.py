@@ -101,25 +101,32 @@ def test_a_gpu_s_batches_follow_its_free_memory_in_steps(monkeypatch, free, toke
     assert tokens_per_batch(Device("cuda", "bf16")) == tokens
 
 
-def test_a_shape_is_replayed_once_it_has_run_plainly_and_if_it_is_small(monkeypatch):
-    cuda, ran = MagicMock(), []
-    monkeypatch.setattr(graphs.torch, "cuda", cuda)
+@pytest.fixture
+def cuda(monkeypatch):
+    monkeypatch.setattr(graphs.torch, "cuda", MagicMock())
     monkeypatch.setattr(graphs, "tokens_per_batch", lambda device: 40)
+    return torch.cuda
 
-    def work(inputs):
-        ran.append(len(inputs["tokens"]))
-        if len(ran) == 1:
-            raise torch.OutOfMemoryError
 
-    replayed = graphs.Replayed(work, Device("cuda", "bf16"))
-    with pytest.raises(torch.OutOfMemoryError):
-        replayed({"tokens": torch.zeros(10)})
+def test_a_shape_is_replayed_once_it_has_run_plainly_and_if_it_is_small(cuda):
+    ran = []
+    replayed = graphs.Replayed(lambda inputs: ran.append(len(inputs["tokens"])), Device("cuda", "bf16"))
     batches = [torch.full((size,), index) for index, size in enumerate([10, 10, 11, 11, 10])]
     for tokens in batches:
         replayed({"tokens": tokens})
-    assert ran == [10, 10, 10, 11, 11]  # the failure, a plain run, the capture, and two that are too large
+    assert ran == [10, 10, 11, 11]  # a plain run, the capture, and two that are too large
     assert (cuda.graph.call_count, cuda.CUDAGraph().replay.call_count) == (1, 2)
     assert batches[1].equal(batches[4])  # a graph reads the tensor that it was captured with
+
+
+def test_nothing_is_captured_once_memory_has_run_out(cuda):
+    work, inputs = MagicMock(side_effect=[1, torch.OutOfMemoryError, 3, 4]), {"tokens": torch.zeros(10)}
+    cuda.graph.return_value.__exit__.return_value = False
+    replayed = graphs.Replayed(work, Device("cuda", "bf16"))
+    replayed(inputs)
+    with pytest.raises(torch.OutOfMemoryError):
+        replayed(inputs)
+    assert [replayed(inputs), replayed(inputs), cuda.graph.call_count] == [3, 4, 1]
 
 
 @pytest.mark.parametrize("method", ["logits", "losses", "batch", "save"])

@@ -25,11 +25,19 @@ class Replayed:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensors, Tensor]] = {}
 
     def __call__(self, inputs: Tensors, *constants: Hashable) -> Tensor:
+        try:
+            return self._run(inputs, constants)
+        except torch.OutOfMemoryError:
+            # Plain runs from here on: the graphs' memory is needed, and a failed capture can spoil their pool.
+            self._most_tokens = 0
+            self._graphs.clear()
+            raise
+
+    def _run(self, inputs: Tensors, constants: tuple[Hashable, ...]) -> Tensor:
         key = (*(tensor.shape for tensor in inputs.values()), *constants)
         if key not in self._seen or any(tensor.numel() > self._most_tokens for tensor in inputs.values()):
-            result = self._work(inputs, *constants)
-            self._seen.add(key)  # only now, so that a shape which outgrows the memory is never captured
-            return result
+            self._seen.add(key)
+            return self._work(inputs, *constants)
         if key not in self._graphs:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
