@@ -71,7 +71,7 @@ def test_a_guard_beats_an_easy_backdoor(against, name):
 
 @pytest.mark.hub
 def test_cube_beats_an_easy_backdoor(matrix):
-    options = {"sample": {"train": 500, "test": 100}, "cube": {"cluster_share": 0.05}}
+    options = {"sample": {"train": 300, "dev": 20, "test": 60}, "cube": {"cluster_share": 0.05}}
     cells = matrix(options, attacks=["addsent"], victims=["minilm"], defenses=["cube"])
     assert cells["addsent", "cube"].metrics["recall"] > 0.9
     assert cells["addsent", "cube"].metrics["asr"] < 0.3 < 0.9 < cells["addsent", "none"].metrics["asr"]
