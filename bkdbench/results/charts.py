@@ -10,7 +10,8 @@ from bkdbench.results.record import NONE, Result
 
 Chart = dict[str, Any]
 
-_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
+# Seven shapes against Plotly's ten colours, so that no pair comes twice among 70 defenses.
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star")
 
 
 def charts(grid: Grid) -> dict[str, Chart]:
